@@ -71,7 +71,7 @@ def DS4Sci_EvoformerAttention(
             "Add the others to the pair bias."
         )
     mask = biases[0] if count > 0 else None
-    if isinstance(mask, Tensor) and not mask.is_floating_point():
+    if isinstance(mask, Tensor) and mask.dtype not in FLOATS:
         raise TypeError(
             f"biases[0] is {mask.dtype}, but it is added to the logits. Pass 0 for a kept key "
             "and -1e9 for a masked one, or give a bool mask to evoformer.attention."

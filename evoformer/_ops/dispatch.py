@@ -13,15 +13,17 @@ _HAS_CUSTOM_OPS = hasattr(torch.library, "custom_op")
 if _HAS_CUSTOM_OPS:
     from evoformer._ops import traced
 
-    _is_compiling: Callable[[], bool] = torch.compiler.is_compiling
+    _is_compiling: Callable[[], bool] = torch.compiler.is_dynamo_compiling
 else:
     _is_compiling = torch._utils.is_compiling
 
 # A subclass may have no memory, or may need to see each op.
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
 _HALVES = (torch.float16, torch.bfloat16)
+_FLOAT32 = torch.float32
 
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_grad_enabled = torch.is_grad_enabled
 _is_jit_tracing = torch._C._is_tracing
 _is_transforming = torch._C._are_functorch_transforms_active
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
@@ -52,10 +54,10 @@ def attend(
     ):
         return _attend_traced(q, k, v, bias, mask, scale, layout, want_statistics)
 
-    flags = kernels.precision_flags(q)
+    flags = kernels.precision_flags(q) if q.dtype is _FLOAT32 else 0
     if want_statistics:
         flags |= kernels.EXACT_MAXIMUM
-    if torch.is_grad_enabled() and (
+    if _is_grad_enabled() and (
         q.requires_grad
         or k.requires_grad
         or v.requires_grad

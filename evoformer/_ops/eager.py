@@ -9,6 +9,8 @@ from torch import Tensor
 from evoformer._ops import kernels, passes
 from evoformer._ops.geometry import Layout
 
+_is_grad_enabled = torch.is_grad_enabled
+
 
 class EvoformerAttention(torch.autograd.Function):
     @staticmethod
@@ -33,8 +35,14 @@ class EvoformerAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        run = _Gradient.apply if torch.is_grad_enabled() else passes.backward
-        return *run(dout, *ctx.saved_tensors, *ctx.options, *ctx.needs_input_grad[3:5]), None
+        run = _Gradient.apply if _is_grad_enabled() else passes.backward
+        q, k, v, bias, mask, out, statistics = ctx.saved_tensors
+        scale, layout, flags = ctx.options
+        wanted = ctx.needs_input_grad
+        dq, dk, dv, dbias, dmask = run(
+            dout, q, k, v, bias, mask, out, statistics, scale, layout, flags, wanted[3], wanted[4]
+        )
+        return dq, dk, dv, dbias, dmask, None
 
 
 class _Gradient(torch.autograd.Function):
@@ -54,3 +62,5 @@ class _Gradient(torch.autograd.Function):
 
 # Skips Function.apply's Python wrapper, which serves only torch.func; dispatch refuses that.
 attend: Callable[..., Any] = super(torch.autograd.Function, EvoformerAttention).apply
+# Likewise the node's wrapper, which only chooses between `backward` and `vjp`.
+EvoformerAttention._backward_cls.apply = EvoformerAttention.backward  # type: ignore[attr-defined]

@@ -1,17 +1,19 @@
 """Runs a pass on the GPU.
 
 Small crops are bound by host time, so a call whose shapes have been seen before does only this:
-one look-up, one allocation for each result, and one call of the launcher.
+one look-up, one allocation for each result, and one call of the launcher. A core that has slept
+between passes has cold caches, so each further function on that path costs a microsecond or two.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from evoformer._ops.geometry import Layout
-from evoformer._ops.plans import WORKSPACE_ALIGNMENT, Buffer, Plan, plan_backward, plan_forward
+from evoformer._ops.plans import WORKSPACE_ALIGNMENT, Plan, plan_backward, plan_forward
 from evoformer.runtime import devices
 from evoformer.runtime.abi import Flag
 
@@ -22,9 +24,11 @@ ALLOW_TF32 = int(Flag.ALLOW_TF32)
 EXACT_MAXIMUM = int(Flag.EXACT_MAXIMUM)
 _ALIGNED = int(Flag.ALIGNED)
 _DETERMINISTIC = int(Flag.DETERMINISTIC)
+_ROUND_UP = WORKSPACE_ALIGNMENT - 1
 
-# A GPU's ordinal and a stream on it.
-Place = tuple[int, int]
+Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
+# A GPU's ordinal, a stream on it, and what allocates on that stream.
+Place = tuple[int, int, Allocator]
 
 # Keyed on all that a plan depends on, which includes alignment but no address.
 _plans: dict[tuple[object, ...], Plan] = {}
@@ -34,6 +38,7 @@ _current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 _current_ordinal: Any = getattr(torch._C, "_cuda_getDevice", None)
 # What compiled graphs allocate with, since torch 2.3: it skips the argument parser and dispatcher.
 _allocate_on_current_gpu: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+_is_deterministic = torch._C._get_deterministic_algorithms
 # Since torch 2.9. Once a program has set it, reading the older allow_tf32 can raise.
 _HAS_FP32_PRECISION = hasattr(torch._C, "_get_fp32_precision_getter")
 
@@ -43,16 +48,13 @@ def locate(tensor: Tensor) -> Place | None:
     if not tensor.is_cuda:
         return None
     ordinal = tensor.get_device()
-    return ordinal, _current_stream(ordinal)
+    if _allocate_on_current_gpu and ordinal == _current_ordinal():
+        return ordinal, _current_stream(ordinal), _allocate_on_current_gpu
+    return ordinal, _current_stream(ordinal), allocator(tensor.device)
 
 
-def allocate(buffer: Buffer, device: torch.device) -> Tensor:
-    shape, strides, dtype = buffer
-    ordinal = device.index
-    if _allocate_on_current_gpu and ordinal is not None and ordinal == _current_ordinal():
-        tensor: Tensor = _allocate_on_current_gpu(shape, strides, dtype)
-        return tensor
-    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+def allocator(device: torch.device) -> Allocator:
+    return lambda shape, steps, dtype: torch.empty_strided(shape, steps, dtype=dtype, device=device)
 
 
 def precision_flags(q: Tensor) -> int:
@@ -75,24 +77,28 @@ def forward(
     flags: int,
     want_statistics: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    ordinal, stream = place
-    gpu = devices.device(ordinal)
+    ordinal, stream, allocate = place
     at_q, at_k, at_v = q.data_ptr(), k.data_ptr(), v.data_ptr()
     if not (at_q | at_k | at_v) & 15:
         flags |= _ALIGNED
-    key = _signature(gpu, q, k, v, bias, mask, scale, layout, flags)
+    key = _signature(ordinal, q, k, v, bias, mask, scale, layout, flags)
     plan = _plans.get(key)
     if plan is None:
         inputs = {"q": q, "k": k, "v": v, "bias": bias, "mask": mask}
-        plan = _remember(key, plan_forward(gpu, inputs, scale, layout, flags))
+        plan = _remember(key, plan_forward(devices.device(ordinal), inputs, scale, layout, flags))
 
-    out = allocate(plan.results["out"], plan.device)
-    statistics = allocate(plan.results["statistics"], plan.device) if want_statistics else None
-    if plan.prepared is None:
+    run, for_workspace, (for_out, for_statistics), _ = plan
+    out = allocate(*for_out)
+    statistics = allocate(*for_statistics) if want_statistics else None
+    if run is None:
         if statistics is not None:
             statistics[..., 0], statistics[..., 1] = 0, math.inf
         return out.zero_(), statistics
-    addresses = (
+    # Freed on return, which is safe: torch reuses memory only in the stream's order.
+    workspace = allocate(*for_workspace)
+    run(
+        stream,
+        (workspace.data_ptr() + _ROUND_UP) & ~_ROUND_UP,
         at_q,
         at_k,
         at_v,
@@ -101,7 +107,6 @@ def forward(
         out.data_ptr(),
         0 if statistics is None else statistics.data_ptr(),
     )
-    _launch(plan, stream, addresses)
     return out, statistics
 
 
@@ -122,43 +127,45 @@ def backward(
     want_dmask: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
     """Reads every stride again, since a saved-tensor hook may have changed them."""
-    ordinal, stream = place
-    gpu = devices.device(ordinal)
-    if statistics.data_ptr() & 7 or not statistics.is_contiguous():  # they are read in pairs
-        statistics = statistics.clone(memory_format=torch.contiguous_format)
+    ordinal, stream, allocate = place
     at_q, at_k, at_v = q.data_ptr(), k.data_ptr(), v.data_ptr()
-    at_out, at_dout = out.data_ptr(), dout.data_ptr()
+    at_out, at_dout, at_statistics = out.data_ptr(), dout.data_ptr(), statistics.data_ptr()
+    if at_statistics & 7 or not statistics.is_contiguous():  # they are read in pairs
+        statistics = statistics.clone(memory_format=torch.contiguous_format)
+        at_statistics = statistics.data_ptr()
     if not (at_q | at_k | at_v | at_out | at_dout) & 15:
         flags |= _ALIGNED
-    if torch.are_deterministic_algorithms_enabled():
+    if _is_deterministic():
         flags |= _DETERMINISTIC
-    signature = _signature(gpu, q, k, v, bias, mask, scale, layout, flags)
+    signature = _signature(ordinal, q, k, v, bias, mask, scale, layout, flags)
     key = (signature, out.stride(), dout.stride(), want_dbias, want_dmask)
     plan = _plans.get(key)
     if plan is None:
+        gpu = devices.device(ordinal)
         inputs = {"q": q, "k": k, "v": v, "bias": bias, "mask": mask, "out": out, "dout": dout}
         plan = plan_backward(gpu, inputs, scale, layout, flags, want_dbias, want_dmask)
         _remember(key, plan)
 
-    results, device = plan.results, plan.device
-    dq = allocate(results["dq"], device)
-    dk = allocate(results["dk"], device)
-    dv = allocate(results["dv"], device)
-    dbias = allocate(results["dbias"], device) if want_dbias else None
-    dmask = allocate(results["dmask"], device) if want_dmask else None
-    if plan.prepared is None:
+    run, for_workspace, (for_dq, for_dk, for_dv, *for_biases), needs_sums = plan
+    dq, dk, dv = allocate(*for_dq), allocate(*for_dk), allocate(*for_dv)
+    dbias = allocate(*for_biases[0]) if want_dbias else None
+    dmask = allocate(*for_biases[-1]) if want_dmask else None
+    if run is None:
         for gradient in (dq, dk, dv, dbias, dmask):
             if gradient is not None:
                 gradient.zero_()
     else:
-        addresses = (
+        workspace = allocate(*for_workspace)
+        run(
+            stream,
+            (workspace.data_ptr() + _ROUND_UP) & ~_ROUND_UP,
             at_q,
             at_k,
             at_v,
             0 if mask is None else mask.data_ptr(),
             0 if bias is None else bias.data_ptr(),
             at_out,
-            statistics.data_ptr(),
+            at_statistics,
             at_dout,
             dq.data_ptr(),
             dk.data_ptr(),
@@ -166,12 +173,14 @@ def backward(
             0 if dbias is None else dbias.data_ptr(),
             0 if dmask is None else dmask.data_ptr(),
         )
-        _launch(plan, stream, addresses)
-    return dq, dk, dv, _sum_to(dbias, bias), _sum_to(dmask, mask)
+        del workspace  # before the sums allocate
+    if needs_sums:
+        return dq, dk, dv, _sum_to(dbias, bias), _sum_to(dmask, mask)
+    return dq, dk, dv, dbias, dmask
 
 
 def _signature(
-    gpu: devices.Device,
+    ordinal: int,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -182,7 +191,7 @@ def _signature(
     flags: int,
 ) -> tuple[object, ...]:
     return (
-        gpu, scale, layout, flags,
+        ordinal, scale, layout, flags,
         q.shape, q.stride(), q.dtype, q.device,
         k.shape, k.stride(), k.dtype, k.device,
         v.shape, v.stride(), v.dtype, v.device,
@@ -197,21 +206,6 @@ def _remember(key: tuple[object, ...], plan: Plan) -> Plan:
         _plans.clear()
     _plans[key] = plan
     return plan
-
-
-def _launch(plan: Plan, stream: int, addresses: tuple[int, ...]) -> None:
-    assert plan.prepared is not None
-    at_workspace = 0
-    if plan.workspace is not None:
-        # Freed on return, which is safe: torch reuses memory only in the stream's order.
-        workspace = allocate(plan.workspace, plan.device)
-        at_workspace = (workspace.data_ptr() + WORKSPACE_ALIGNMENT - 1) & -WORKSPACE_ALIGNMENT
-    if plan.offsets is None:
-        plan.prepared.run(stream, at_workspace, *addresses)
-        return
-    for offsets in plan.offsets:
-        pairs = zip(addresses, offsets, strict=False)
-        plan.prepared.run(stream, at_workspace, *(at and at + offset for at, offset in pairs))
 
 
 def _sum_to(gradient: Tensor | None, operand: Tensor | None) -> Tensor | None:

@@ -1,9 +1,9 @@
 """Turns a call's shapes and strides into the launcher's problem and the buffers that it needs."""
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -50,17 +50,16 @@ class Buffer(NamedTuple):
     dtype: torch.dtype
 
 
-@dataclass(frozen=True, slots=True)
-class Plan:
+class Plan(NamedTuple):
     """All of a pass that does not depend on addresses."""
 
-    # None when there are no logits, and so nothing to launch.
-    prepared: Pass | None
-    # Each launch's byte offset into each operand; None when one launch serves the whole batch.
-    offsets: list[tuple[int, ...]] | None
-    device: torch.device
-    workspace: Buffer | None
-    results: dict[str, Buffer]
+    # Takes Pass.run's arguments. None when there are no logits, and so nothing to launch.
+    run: Callable[..., None] | None
+    workspace: Buffer
+    # In the order of those arguments.
+    results: tuple[Buffer, ...]
+    # The gradient of the bias or of the mask does not yet have its operand's shape and dtype.
+    needs_sums: bool = False
 
 
 def plan_forward(
@@ -73,7 +72,8 @@ def plan_forward(
     }
     if _bias_varies_by_row(inputs["bias"], has_gradient=False):
         flags |= Flag.BIAS_PER_ROW
-    return _plan(gpu, q.device, geometry, inputs, results, scale, layout, flags)
+    run, workspace = _prepare(gpu, geometry, inputs, results, scale, layout, flags)
+    return Plan(run, workspace, tuple(results.values()))
 
 
 def plan_backward(
@@ -95,17 +95,20 @@ def plan_backward(
     batch, rows, heads, queries, keys, _ = geometry
     bias = inputs["bias"]
     per_row = _bias_varies_by_row(bias, has_gradient=want_dbias)
+    needs_sums = want_dmask
     if want_dbias and bias is not None:
         whole = (*batch, rows if per_row else 1, heads, queries, keys)
         if math.prod(whole) == bias.numel() > 0:
             results["dbias"] = _dense(tuple(bias.shape), bias.dtype)
         else:
-            results["dbias"] = _dense(whole, torch.float32)  # for the caller to sum
+            results["dbias"] = _dense(whole, torch.float32)
+            needs_sums = True
     if want_dmask:
         results["dmask"] = _dense((*batch, rows, heads, 1, keys), torch.float32)
     flags |= Flag.BACKWARD | (Flag.BIAS_PER_ROW if per_row else 0)
     statistics = {"statistics": _dense(geometry.statistics, torch.float32)}
-    return _plan(gpu, q.device, geometry, inputs, statistics | results, scale, layout, flags)
+    run, workspace = _prepare(gpu, geometry, inputs, statistics | results, scale, layout, flags)
+    return Plan(run, workspace, tuple(results.values()), needs_sums)
 
 
 def _check(inputs: dict[str, Tensor | None], layout: Layout) -> tuple[Tensor, Geometry]:
@@ -144,18 +147,18 @@ def _dense(shape: tuple[int, ...], dtype: torch.dtype, transposed: bool = False)
     return Buffer(tuple(shape), result_strides(shape, transposed), dtype)
 
 
-def _plan(
+def _prepare(
     gpu: Device,
-    device: torch.device,
     geometry: Geometry,
     inputs: dict[str, Tensor | None],
     results: dict[str, Buffer],
     scale: float | None,
     layout: Layout,
     flags: int,
-) -> Plan:
+) -> tuple[Callable[..., None] | None, Buffer]:
+    """A plan's `run` and its workspace."""
     if 0 in geometry.logits or geometry.width == 0:
-        return Plan(None, None, device, None, results)
+        return None, _dense((0,), torch.uint8)
     buffers = results | {
         name: Buffer(tuple(tensor.shape), tensor.stride(), tensor.dtype)
         for name, tensor in inputs.items()
@@ -186,10 +189,18 @@ def _plan(
         setattr(problem, name, Strides(batch_stride, *strides[name][-4:]))
 
     prepared = gpu.prepare(problem)
-    workspace = None
-    if prepared.workspace_bytes:
-        workspace = _dense((prepared.workspace_bytes + WORKSPACE_ALIGNMENT,), torch.uint8)
-    return Plan(prepared, offsets, device, workspace, results)
+    workspace = _dense((prepared.workspace_bytes + WORKSPACE_ALIGNMENT,), torch.uint8)
+    run = prepared.run if offsets is None else functools.partial(_run_each, prepared, offsets)
+    return run, workspace
+
+
+def _run_each(
+    prepared: Pass, launches: list[tuple[int, ...]], stream: int, workspace: int, *addresses: int
+) -> None:
+    """Each launch has a byte offset into each operand."""
+    for offsets in launches:
+        pairs = zip(addresses, offsets, strict=False)
+        prepared.run(stream, workspace, *(at and at + offset for at, offset in pairs))
 
 
 def _broadcast(buffer: Buffer, rank: int) -> list[int]:

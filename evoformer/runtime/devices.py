@@ -16,6 +16,17 @@ _STAGING_UNIT = "staging"
 _pack_call = abi.CALL.pack
 
 
+class _ThreadError(threading.local):
+    """Where the launcher describes a thread's failure. Kept, so that no call makes one."""
+
+    def __init__(self) -> None:
+        self.error = abi.Error()
+        self.reference = ctypes.byref(self.error)
+
+
+_thread = _ThreadError()
+
+
 class Pass:
     """A forward or backward pass of one problem on one GPU, ready to run any number of times."""
 
@@ -61,9 +72,8 @@ class Pass:
             problem, staging, unit, stream, workspace, q, k, v, mask, bias, out, statistics,
             dout, dq, dk, dv, dbias, dmask,
         )  # fmt: skip
-        error = abi.Error()
-        if status := self._run(call, ctypes.byref(error)):
-            raise failure(status, error, self._attempt)
+        if status := self._run(call, _thread.reference):
+            raise failure(status, _thread.error, self._attempt)
 
 
 class Device:

@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 
-from evoformer._ops import portable
+from evoformer._ops import kernels, portable
 from evoformer.compat import hook, specs
 from evoformer.runtime import devices
 from tests.ops.conftest import one_family  # noqa: F401
@@ -64,5 +64,6 @@ def site(one_family, monkeypatch):  # noqa: F811
         count(portable, "forward", lambda _: "forward")
         count(portable, "backward", lambda _: "backward")
     else:
+        monkeypatch.setattr(kernels, "_plans", {})  # a plan keeps the `run` that it was made with
         count(devices.Pass, "run", lambda call: "backward" if len(call) > 10 else "forward")
     return site

@@ -1,6 +1,7 @@
 """The places where an op can run. A test names the fixture that suits its size."""
 
 import contextlib
+import functools
 import math
 from dataclasses import dataclass
 
@@ -30,15 +31,21 @@ class Backend:
         return self.name in FAMILIES
 
 
+def _locate_poisoned(locate, tensor):
+    if (place := locate(tensor)) is None:
+        return None
+    ordinal, stream, allocate = place
+
+    def allocate_poisoned(*buffer):
+        result = allocate(*buffer)
+        return result.fill_(math.nan if result.is_floating_point() else 0xFF)
+
+    return ordinal, stream, allocate_poisoned
+
+
 @contextlib.contextmanager
 def _using(name):
     """Every result and workspace starts as NaN, so that memory left unwritten shows."""
-    allocate = kernels.allocate
-
-    def allocate_poisoned(buffer, device):
-        tensor = allocate(buffer, device)
-        return tensor.fill_(math.nan if tensor.is_floating_point() else 0xFF)
-
     # Some containers turn TF32 on for every program.
     with matmul_precision("highest"), contextlib.ExitStack() as stack:
         if name in FAMILIES:
@@ -46,7 +53,7 @@ def _using(name):
 
             stack.enter_context(emulated(name))
         patch = stack.enter_context(pytest.MonkeyPatch.context())
-        patch.setattr(kernels, "allocate", allocate_poisoned)
+        patch.setattr(kernels, "locate", functools.partial(_locate_poisoned, kernels.locate))
         yield Backend(name)
 
 

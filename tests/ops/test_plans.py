@@ -25,6 +25,7 @@ from tests.ops.cases import (
 )
 
 STREAM = 77
+ALLOCATE = kernels.allocator(torch.device("cpu"))
 
 
 class Recorder:
@@ -46,7 +47,7 @@ class Recorder:
 @pytest.fixture
 def gpu(monkeypatch):
     recorder = Recorder()
-    monkeypatch.setattr(kernels, "locate", lambda tensor: (0, STREAM))
+    monkeypatch.setattr(kernels, "locate", lambda tensor: (0, STREAM, ALLOCATE))
     monkeypatch.setattr(kernels, "_plans", {})
     monkeypatch.setattr(devices, "device", lambda ordinal: recorder)
     return recorder
@@ -92,7 +93,7 @@ def test_each_gpu_has_its_own_plans(gpu, monkeypatch):
     other = Recorder()
     monkeypatch.setattr(devices, "device", [gpu, other].__getitem__)
     for ordinal in (0, 1, 0):
-        monkeypatch.setattr(kernels, "locate", lambda tensor, place=(ordinal, 0): place)
+        monkeypatch.setattr(kernels, "locate", lambda tensor, place=(ordinal, 0, ALLOCATE): place)
         run(draw(), wanted=())
     assert (len(gpu.launches), len(other.launches)) == (2, 1)
 

@@ -9,6 +9,7 @@ import threading
 from pathlib import Path
 from unittest import mock
 
+from evoformer._ops import kernels
 from evoformer.build.families import UNITS
 from evoformer.runtime import abi, devices
 from tests.standin.driver import A10, P100, T4, V100
@@ -49,14 +50,14 @@ def emulated(family):
     with (
         machine.active(),
         mock.patch.object(devices.Pass, "run", run),
-        mock.patch("evoformer._ops.kernels.locate", _locate),
+        mock.patch.multiple(kernels, locate=_locate, _plans={}),
     ):
         yield machine.driver
 
 
 def _locate(tensor):
     assert not tensor.is_cuda, "emulated kernels cannot read a real GPU's memory"
-    return (0, 0) if tensor.is_cpu else None
+    return (0, 0, kernels.allocator(tensor.device)) if tensor.is_cpu else None
 
 
 @functools.cache
