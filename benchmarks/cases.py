@@ -44,6 +44,7 @@ SUITES: dict[str, list[Case]] = {
     "shapes": [
         *(Case(f"single{length}", 1, length, 16, 24) for length in (384, 768, 2048)),
         *(Case(f"chunk{rows}", rows, 768) for rows in (1, 4, 16, 64)),
+        Case("permuted_single768", 1, 768, 16, 24, permuted_bias=True, baseline="single768"),
         _triangle(384),
         Case("permuted384", 384, 384, permuted_bias=True, baseline="tri384"),
         Case("permuted_chunk4", 4, 768, permuted_bias=True, baseline="chunk4"),

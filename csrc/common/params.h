@@ -68,9 +68,10 @@ struct AttentionParams {
   Tensor q, k, v, out, dout, dq, dk, dv;
   StagedMatrix bias;  // transposed for the key pass
   WildFlags wild;
-  StagedMatrix dbias;  // data is null when it is not wanted
-  i64 dbias_copy;      // floats between the private copies of consecutive groups, or 0
-  float* mask;         // [batch, rows, kMaskForms, padded_keys]
+  StagedMatrix dbias;   // data is null when it is not wanted
+  Tensor direct_dbias;  // in its place, for a bias that no two rows share
+  i64 dbias_copy;       // floats between the private copies of consecutive groups, or 0
+  float* mask;          // [batch, rows, kMaskForms, padded_keys]
   MaskSummary* summaries;
   float* statistics;
   float* handover;  // [batch, rows, heads, kHandovers, padded_queries], in column order
@@ -94,8 +95,10 @@ struct BiasStaging {
 
 struct StageParams {
   BiasStaging bias[2];
+  u32 bias_sides, bias_blocks;  // the orientations in use, and the most blocks that one has
   Type bias_type, mask_type;
-  u32 plane_rows, plane_heads;
+  u32 plane_rows, head_groups;
+  int heads_together;  // a block takes the heads that share 16 bytes, and not just one
   Tensor mask;
   float* staged_mask;
   MaskSummary* summaries;

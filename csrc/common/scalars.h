@@ -36,4 +36,15 @@ constexpr T round_up(T value, T step) {
   return ceil_div(value, step) * step;
 }
 
+template <bool First, class A, class B>
+struct Choose {
+  using type = A;
+};
+template <class A, class B>
+struct Choose<false, A, B> {
+  using type = B;
+};
+template <bool First, class A, class B>
+using Either = typename Choose<First, A, B>::type;
+
 }  // namespace evo

@@ -43,14 +43,16 @@ constexpr int padded_token_bytes(Precision precision, int width) {
   return width * element_bytes(precision) + 16;
 }
 
-constexpr Tiling portable_tiling(Family family, Precision precision, int width, Pass pass) {
+// `single` is for a bias that no two rows share.
+constexpr Tiling portable_tiling(Family family, Precision precision, int width, Pass pass,
+                                 bool single) {
   const bool ampere = family >= Family::sm80;
   const bool packed = uses_tensor_cores(family, precision) && element_bytes(precision) == 2;
   const int accumulators = pass == Pass::keys ? 2 * width : width;
 
   Tiling t{};
   t.strips = 4;
-  t.rows = packed && accumulators <= 64 ? 2 : 1;
+  t.rows = packed && !single && accumulators <= 64 ? 2 : 1;
   t.tile = packed && pass == Pass::forward && t.rows * width <= 64 ? 64 : 32;
   t.stages = ampere ? 2 : 1;
 
@@ -69,6 +71,7 @@ constexpr Tiling portable_tiling(Family family, Precision precision, int width, 
   }
   t.threads = 32 * t.strips;
   t.resident = ampere && packed && t.rows * accumulators <= 128 ? 3 : 2;
+  if (single && width <= 32) t.resident = 4;
   return t;
 }
 

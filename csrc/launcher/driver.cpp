@@ -43,7 +43,6 @@ void open_once() {
   EVO_RESOLVE(cuModuleUnload);
   EVO_RESOLVE(cuModuleGetFunction);
   EVO_RESOLVE(cuFuncSetAttribute);
-  EVO_RESOLVE(cuLaunchKernel);
   EVO_RESOLVE(cuLaunchKernelEx);
   EVO_RESOLVE(cuTensorMapEncodeTiled);
 #undef EVO_RESOLVE

@@ -38,9 +38,6 @@ struct Driver {
   Result (*cuModuleUnload)(Handle module);
   Result (*cuModuleGetFunction)(Handle* function, Handle module, const char* name);
   Result (*cuFuncSetAttribute)(Handle function, int attribute, int value);
-  Result (*cuLaunchKernel)(Handle function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
-                           unsigned block_x, unsigned block_y, unsigned block_z,
-                           unsigned shared_bytes, Handle stream, void** arguments, void** extra);
   Result (*cuLaunchKernelEx)(const LaunchConfig* config, Handle function, void** arguments,
                              void** extra);
   Result (*cuTensorMapEncodeTiled)(void* map, int type, u32 rank, void* data, const u64* sizes,

@@ -60,15 +60,20 @@ bool is_vectorised(const evo_problem& p, Precision precision) {
 // The Hopper kernels always compute a whole group of rows, so most of a group must be there.
 bool suits_tma(const evo_problem& p, const Plan& plan) {
   const Variant& variant = plan.variant;
-  const i64 rows_sharing_a_bias = plan.per_row ? 1 : p.rows;
   return variant.family == Family::sm90 && element_bytes(variant.precision) == 2 &&
          plan.vectorised &&
-         2 * rows_sharing_a_bias > hopper_tiling(variant.width, Pass::forward).rows &&
+         2 * plan.rows_sharing_a_bias(p) > hopper_tiling(variant.width, Pass::forward).rows &&
          all_strides(p, [](i64 stride) { return stride > 0 && stride < i64{1} << 39; });
 }
 
+bool suits_single(const evo_problem& p, const Plan& plan) {
+  return plan.variant.family >= Family::sm80 && element_bytes(plan.variant.precision) == 2 &&
+         plan.rows_sharing_a_bias(p) == 1 && p.bias_type == p.type &&
+         (p.dbias_type == p.type || p.dbias_type == EVO_ABSENT);
+}
+
 Variant choose_variant(Family family, const evo_problem& p) {
-  Variant variant{family, Precision::f32, 0, false};
+  Variant variant{family, Precision::f32, 0, Kind::portable};
   if (p.type == EVO_F16) variant.precision = Precision::f16;
   if (p.type == EVO_BF16) variant.precision = Precision::bf16;
   if (p.type == EVO_F32 && (p.flags & EVO_ALLOW_TF32) && family >= Family::sm80) {
@@ -120,8 +125,11 @@ int make_plan(Family family, const evo_problem& p, Plan* out, evo_error* error) 
   plan.backward = p.flags & EVO_BACKWARD;
   plan.per_row = (p.flags & EVO_BIAS_PER_ROW) && p.bias_type != EVO_ABSENT;
   plan.vectorised = is_vectorised(p, plan.variant.precision);
-  plan.variant.tma = suits_tma(p, plan);
-  plan.packed_bias = plan.variant.tma && p.bias_type == p.type && packs_bias(plan.variant.width);
+  plan.variant.kind = suits_single(p, plan) ? Kind::single
+                      : suits_tma(p, plan)  ? Kind::tma
+                                            : Kind::portable;
+  plan.packed_bias = plan.variant.single() || (plan.variant.tma() && p.bias_type == p.type &&
+                                               packs_bias(plan.variant.width));
   plan.padded_queries = round_up<i64>(p.queries, kStagedTile);
   plan.padded_keys = round_up<i64>(p.keys, kStagedTile);
   plan.plane_rows = plan.per_row ? p.rows : 1;
@@ -130,7 +138,9 @@ int make_plan(Family family, const evo_problem& p, Plan* out, evo_error* error) 
     return fail(error, EVO_BAD_PROBLEM,
                 "the pair bias is past the limit of 2^40 elements; split the rows or the batch");
   }
-  if (plan.backward && p.dbias_type != EVO_ABSENT) {
+  const bool wants_dbias = plan.backward && p.dbias_type != EVO_ABSENT;
+  plan.direct_dbias = wants_dbias && plan.variant.single();
+  if (wants_dbias && !plan.direct_dbias) {
     plan.ordered = (p.flags & EVO_DETERMINISTIC) && plan.plane_rows < p.rows;
     plan.dbias_copies = plan.ordered ? ordered_copies(p, plan) : 1;
   }

@@ -9,9 +9,10 @@ struct Plan {
   Variant variant;
   bool backward, per_row, vectorised;
   int padded_queries, padded_keys;
-  i64 plane_rows;    // of the bias, in each batch
-  i64 planes;        // of the bias; 0 when there is none
-  int dbias_copies;  // 0 when the gradient is not wanted
+  i64 plane_rows;     // of the bias, in each batch
+  i64 planes;         // of the bias; 0 when there is none
+  int dbias_copies;   // 0 when the gradient is not wanted, or is direct
+  bool direct_dbias;  // the query pass writes the caller's tensor itself
   bool packed_bias;
   bool ordered;  // each group of a launch sums into a copy of its own
 
@@ -19,6 +20,7 @@ struct Plan {
   i64 bias[2], wild[2], mask, summaries, dbias, handover, unusual;
   i64 workspace_bytes;
 
+  i64 rows_sharing_a_bias(const evo_problem& problem) const { return per_row ? 1 : problem.rows; }
   i64 plane_floats() const { return i64{padded_queries} * padded_keys; }
 };
 

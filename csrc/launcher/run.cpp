@@ -72,29 +72,36 @@ class Run {
 
   i64 dbias_floats() const { return plan_.planes * plan_.plane_floats(); }
 
-  int launch(Handle kernel, i64 blocks, int threads, int shared_bytes, void* params) const {
-    return check(driver.cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, shared_bytes,
-                                       call_.stream, &params, nullptr),
-                 "launching a kernel", error_);
-  }
-
-  // One block for each SM, which walks its share of the pieces.
-  int launch_persistent(Handle kernel, const Tiling& tiling, HopperParams* hopper) const {
+  // An early kernel may start while the one before still runs, and must wait for it itself.
+  int launch(Handle kernel, i64 blocks, int threads, int shared_bytes, void* params,
+             bool early = false) const {
     constexpr int kProgrammaticSerialization = 6;
-    LaunchAttribute early{kProgrammaticSerialization, {1}};
-    const u32 pieces = hopper->attention.grid.pieces, room = unit_.multiprocessors;
-    const LaunchConfig config{{pieces < room ? pieces : room, 1, 1},
-                              {u32(tiling.threads), 1, 1},
-                              u32(tiling.shared_bytes),
-                              call_.stream,
-                              &early,
-                              unit_.starts_early};
-    void* params = hopper;
+    LaunchAttribute attribute{kProgrammaticSerialization, {1}};
+    const LaunchConfig config{{u32(blocks), 1, 1}, {u32(threads), 1, 1}, u32(shared_bytes),
+                              call_.stream,        &attribute,           early};
     return check(driver.cuLaunchKernelEx(&config, kernel, &params, nullptr), "launching a kernel",
                  error_);
   }
 
-  BiasStaging bias_staging(bool transposed) const {
+  // One block for each SM, which walks its share of the pieces.
+  int launch_persistent(Handle kernel, const Tiling& tiling, HopperParams* hopper) const {
+    const u32 pieces = hopper->attention.grid.pieces, room = unit_.multiprocessors;
+    return launch(kernel, pieces < room ? pieces : room, tiling.threads, tiling.shared_bytes,
+                  hopper, unit_.starts_early);
+  }
+
+  // A linear layer leaves the heads innermost, where reading one at a time wastes most of each
+  // load.
+  int heads_staged_together() const {
+    const evo_strides& s = problem_.bias;
+    const int heads = problem_.bias_type == EVO_F32 ? 4 : 8;
+    const bool together = plan_.planes && problem_.bias_type != EVO_F64 && s.head == 1 &&
+                          (problem_.heads | s.batch | s.row | s.token | s.last) % heads == 0 &&
+                          reinterpret_cast<uintptr_t>(call_.bias) % 16 == 0;
+    return together ? heads : 1;
+  }
+
+  BiasStaging bias_staging(bool transposed, int heads) const {
     BiasStaging b{};
     b.source = tensor(call_.bias, problem_.bias);
     b.down = problem_.queries, b.across = problem_.keys;
@@ -106,18 +113,22 @@ class Run {
     b.wild = wild(transposed);
     b.tiles_down = plan_.planes ? ceil_div(b.down, kStagedTile) : 1;
     b.tiles_across = ceil_div(b.across, kStagedTile);
-    b.blocks = (plan_.planes ? plan_.planes : 1) * b.tiles_down * b.tiles_across;
+    b.blocks = (plan_.planes ? plan_.planes / heads : 1) * b.tiles_down * b.tiles_across;
     return b;
   }
 
   int stage() const {
     StageParams p{};
-    p.bias[0] = bias_staging(false);
-    if (plan_.backward) p.bias[1] = bias_staging(true);
+    const int heads = heads_staged_together();
+    p.bias[0] = bias_staging(false, heads);
+    if (plan_.backward) p.bias[1] = bias_staging(true, heads);
+    p.bias_sides = plan_.backward ? 2 : 1;
+    p.bias_blocks = p.bias[0].blocks > p.bias[1].blocks ? p.bias[0].blocks : p.bias[1].blocks;
     p.bias_type = static_cast<Type>(problem_.bias_type);
     p.mask_type = static_cast<Type>(problem_.mask_type);
     p.plane_rows = plan_.plane_rows;
-    p.plane_heads = plan_.planes ? problem_.heads : 1;
+    p.head_groups = plan_.planes ? problem_.heads / heads : 1;
+    p.heads_together = heads > 1;
     p.mask = tensor(call_.mask, problem_.mask);
     p.staged_mask = workspace<float>(plan_.mask);
     p.summaries = workspace<MaskSummary>(plan_.summaries);
@@ -127,9 +138,9 @@ class Run {
     p.one = problem_.type == EVO_F16 ? kOne<f16> : kOne<bf16>;
     p.cleared = workspace<float>(plan_.dbias);
     p.cleared_float4s = plan_.dbias_copies * dbias_floats() / 4;
-    const i64 blocks = i64{p.mask_blocks} + p.bias[0].blocks + p.bias[1].blocks +
+    const i64 blocks = i64{p.mask_blocks} + i64{p.bias_sides} * p.bias_blocks +
                        ceil_div<i64>(p.cleared_float4s, kClearedPerBlock);
-    return launch(staging_.kernels[kStage], blocks, kStageThreads, 0, &p);
+    return launch(staging_.kernels[kStage], blocks, kStageThreads, 0, &p, unit_.starts_early);
   }
 
   AttentionParams attention_params(Pass pass) const {
@@ -143,6 +154,7 @@ class Run {
     p.bias = staged_bias(transposed);
     p.wild = wild(transposed);
     if (plan_.dbias_copies) p.dbias = staged_dbias();
+    if (plan_.direct_dbias) p.direct_dbias = tensor(call_.dbias, problem.dbias);
     p.dbias_copy = plan_.ordered ? dbias_floats() : 0;
     p.mask = workspace<float>(plan_.mask);
     p.summaries = workspace<MaskSummary>(plan_.summaries);
@@ -175,7 +187,7 @@ class Run {
     constexpr i64 kCachedBiasFloats = 3 << 20;
     constexpr u32 kBand = 16;
     const Tiling tiling = plan_.variant.tiling(pass);
-    const bool tma = plan_.variant.tma;
+    const bool tma = plan_.variant.tma();
     HopperParams hopper{};
     AttentionParams& p = hopper.attention = attention_params(pass);
     if (tma) EVO_TRY(encode_tensor_maps(plan_.variant, pass, &hopper, error_));
@@ -207,8 +219,8 @@ class Run {
 
   // With this many rows, Hopper's key pass lasts long enough for its spare warps to do it.
   bool keys_gather_dbias() const {
-    return plan_.variant.tma && plan_.dbias_copies > 0 &&
-           problem_.rows >= 16 * plan_.dbias_copies * plan_.plane_rows;
+    return plan_.variant.tma() && plan_.dbias_copies > 0 &&
+           problem_.rows >= 24 * plan_.dbias_copies * plan_.plane_rows;
   }
 
   GatherParams gather_params() const {
@@ -216,7 +228,7 @@ class Run {
     p.staged = staged_dbias();
     p.copy = dbias_floats();
     p.copies = plan_.dbias_copies;
-    p.lane_major = plan_.variant.tma;
+    p.lane_major = plan_.variant.tma();
     p.dbias = tensor(call_.dbias, problem_.dbias);
     p.type = static_cast<Type>(problem_.dbias_type);
     p.queries = problem_.queries, p.keys = problem_.keys;
@@ -240,7 +252,8 @@ int check_addresses(const evo_call& call, const Plan& plan, evo_error* error) {
                                  call.dout, call.dq, call.dk, call.dv};
   bool missing = !call.workspace || (problem.mask_type != EVO_ABSENT && !call.mask) ||
                  (problem.bias_type != EVO_ABSENT && !call.bias) ||
-                 (plan.backward && !call.statistics) || (plan.dbias_copies && !call.dbias);
+                 (plan.backward && !call.statistics) ||
+                 ((plan.dbias_copies || plan.direct_dbias) && !call.dbias);
   bool misaligned = reinterpret_cast<uintptr_t>(call.workspace) % 16 != 0 ||
                     reinterpret_cast<uintptr_t>(call.statistics) % 8 != 0;
   for (int i = 0; i < (plan.backward ? 8 : 4); ++i) {

@@ -91,7 +91,7 @@ int encode_tensor_maps(const Variant& variant, Pass pass, HopperParams* params, 
   if (pass == Pass::forward) return by_warpgroup(&params->results[0], p.out);
   EVO_TRY(by_warpgroup(&params->results[0], of_keys ? p.dk : p.dq));
   if (of_keys) return by_warpgroup(&params->results[1], p.dv);
-  return describe(&params->results[1], p.out, p.queries, tiling.tile, tiling.rows);
+  return by_piece(&params->results[1], p.out);
 }
 
 }  // namespace evo

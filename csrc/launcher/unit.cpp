@@ -7,17 +7,21 @@ namespace evo {
 void Variant::write_name(char (&name)[sizeof evo_plan::unit]) const {
   const char* const precisions[] = {"f16", "bf16", "f32", "tf32"};
   snprintf(name, sizeof name, "%s_d%d%s", precisions[static_cast<int>(precision)], width,
-           tma ? "_tma" : "");
+           tma()      ? "_tma"
+           : single() ? "_single"
+                      : "");
 }
 
 namespace {
 
 bool find_variant(Family family, const char* wanted, Variant* variant) {
+  const Kind kind = strstr(wanted, "_tma")      ? Kind::tma
+                    : strstr(wanted, "_single") ? Kind::single
+                                                : Kind::portable;
   for (int precision = 0; precision <= static_cast<int>(Precision::tf32); ++precision) {
     for (const int width : kWidths) {
       char name[sizeof evo_plan::unit];
-      *variant = {family, static_cast<Precision>(precision), width,
-                  strstr(wanted, "_tma") != nullptr};
+      *variant = {family, static_cast<Precision>(precision), width, kind};
       variant->write_name(name);
       if (strcmp(name, wanted) == 0) return true;
     }
@@ -92,7 +96,7 @@ int evo_load_unit(int32_t ordinal, int32_t family, const char* name, const void*
   int version;
   EVO_TRY(evo_driver_version(&version, error));
   // Older drivers cannot capture such a launch in a graph.
-  unit.starts_early = unit.variant.tma && version >= 12030;
+  unit.starts_early = unit.variant.tma() && version >= 12030;
   const RelaxedCapture relaxed;
   // Never released: the kernels live as long as the process.
   EVO_TRY(check(driver.cuDevicePrimaryCtxRetain(&unit.context, device), "opening the GPU", error));

@@ -8,20 +8,26 @@ namespace evo {
 
 constexpr int kWidths[] = {16, 32, 64, 128};
 
+// The portable kernels, their form for a bias that no two rows share, or Hopper's.
+enum class Kind { portable, single, tma };
+
 struct Variant {
   Family family;
   Precision precision;
   int width;
-  bool tma;  // the Hopper kernels, not the portable ones
+  Kind kind;
 
+  bool tma() const { return kind == Kind::tma; }
+  bool single() const { return kind == Kind::single; }
   Tiling tiling(Pass pass) const {
-    return tma ? hopper_tiling(width, pass) : portable_tiling(family, precision, width, pass);
+    return tma() ? hopper_tiling(width, pass)
+                 : portable_tiling(family, precision, width, pass, single());
   }
   void write_name(char (&name)[sizeof evo_plan::unit]) const;
 
   bool operator==(const Variant& other) const {
     return family == other.family && precision == other.precision && width == other.width &&
-           tma == other.tma;
+           kind == other.kind;
   }
 };
 

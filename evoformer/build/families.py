@@ -21,13 +21,15 @@ WIDTHS = (16, 32, 64, 128)
 PASSES = ("forward", "backward_queries", "backward_keys")
 
 
-def _attention_units(folder: str, *types: str, suffix: str = "") -> list[UnitSource]:
+def _attention_units(
+    folder: str, *types: str, suffix: str = "", defines: tuple[str, ...] = ()
+) -> list[UnitSource]:
     return [
         UnitSource(
             name=(name := f"{element}_d{width}{suffix}"),
             source=f"kernels/{folder}/kernels.cu",
             kernels=tuple(f"evoformer_{step}_{name}" for step in PASSES),
-            defines=(f"EVO_UNIT={name}", f"EVO_TYPE={element}", f"EVO_WIDTH={width}"),
+            defines=(f"EVO_UNIT={name}", f"EVO_TYPE={element}", f"EVO_WIDTH={width}", *defines),
         )
         for element in types
         for width in WIDTHS
@@ -41,16 +43,18 @@ _STAGING = UnitSource(
     declares_shared_bytes=False,
 )
 
+_SM80 = [
+    _STAGING,
+    *_attention_units("sm80", "f16", "bf16", "f32", "tf32"),
+    *_attention_units("sm80", "f16", "bf16", suffix="_single", defines=("EVO_SINGLE=true",)),
+]
+
 UNITS = {
     "generic": [_STAGING, *_attention_units("generic", "f16", "bf16", "f32")],
     "sm70": [_STAGING, *_attention_units("sm70", "f16", "bf16", "f32")],
     "sm75": [_STAGING, *_attention_units("sm75", "f16", "bf16", "f32")],
-    "sm80": [_STAGING, *_attention_units("sm80", "f16", "bf16", "f32", "tf32")],
-    "sm90": [
-        _STAGING,
-        *_attention_units("sm80", "f16", "bf16", "f32", "tf32"),
-        *_attention_units("sm90", "f16", "bf16", suffix="_tma"),
-    ],
+    "sm80": _SM80,
+    "sm90": [*_SM80, *_attention_units("sm90", "f16", "bf16", suffix="_tma")],
 }
 
 # The first compute capability that each family serves. sm90 serves sm_90a alone.

@@ -15,9 +15,10 @@ from evoformer.doctor.report import Check
 # rounding gives, and far below what one misplaced element gives.
 LIMITS = {"float16": 8e-3, "bfloat16": 5e-2, "float32": 5e-5, "tf32": 2e-2}
 
-# Both span several tiles and end in a partial one. The odd one also misaligns the pair bias.
-LENGTHS = (136, 77)
-_ROWS, _HEADS = 3, 2
+# Rows and lengths. Each spans several tiles and ends in a partial one. An odd length misaligns the
+# pair bias, and a single row can have kernels of its own.
+SHAPES = ((3, 136), (3, 77), (1, 70))
+_HEADS = 2
 _RESULTS = ("out", "dq", "dk", "dv", "dbias")
 
 
@@ -41,8 +42,8 @@ def check_dtype(ordinal: int, name: str, widths: tuple[int, ...]) -> Check:
         errors = [
             (error, f"{result} at width {width} and length {length}")
             for width in widths
-            for length in LENGTHS
-            for result, error in _measure(torch_device(ordinal), dtype, width, length).items()
+            for rows, length in SHAPES
+            for result, error in _measure(torch_device(ordinal), dtype, rows, width, length).items()
         ]
     error, where = max(errors)
     return Check(name, error, LIMITS["tf32" if is_tf32 else name], where)
@@ -58,11 +59,13 @@ def _matmul_precision(precision: str) -> Iterator[None]:
         torch.set_float32_matmul_precision(previous)
 
 
-def _measure(device: torch.device, dtype: torch.dtype, width: int, length: int) -> dict[str, float]:
+def _measure(
+    device: torch.device, dtype: torch.dtype, rows: int, width: int, length: int
+) -> dict[str, float]:
     generator = torch.Generator().manual_seed(width * length)
-    q, k, v, dout = torch.randn(4, 1, _ROWS, length, _HEADS, width, generator=generator).to(dtype)
+    q, k, v, dout = torch.randn(4, 1, rows, length, _HEADS, width, generator=generator).to(dtype)
     bias = torch.randn(1, 1, _HEADS, length, length, generator=generator).to(dtype)
-    is_masked = torch.rand(1, _ROWS, 1, 1, length, generator=generator) < 0.2
+    is_masked = torch.rand(1, rows, 1, 1, length, generator=generator) < 0.2
     mask = (is_masked * -1e9).to(dtype)
 
     inputs = [tensor.to(device, copy=True).requires_grad_() for tensor in (q, k, v, bias)]

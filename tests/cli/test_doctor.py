@@ -32,7 +32,7 @@ def use_torch(monkeypatch):
     monkeypatch.setattr(checks, "torch_device", lambda ordinal: torch.device("cpu"))
     monkeypatch.setattr(platform, "machine", lambda: "x86_64")
     monkeypatch.setattr(node, "WIDTHS", (32,))
-    monkeypatch.setattr(checks, "LENGTHS", (21,))
+    monkeypatch.setattr(checks, "SHAPES", ((3, 21),))
     return use
 
 
@@ -105,7 +105,7 @@ def test_one_wrong_element_is_found(use_torch, doctor, monkeypatch, index, name,
 @pytest.mark.emulated
 def test_a_failed_launch_is_a_problem(use_torch, doctor, monkeypatch):
     with emulated("sm80") as driver:
-        monkeypatch.setitem(driver.failures, "cuLaunchKernel", Result.OUT_OF_MEMORY)
+        monkeypatch.setitem(driver.failures, "cuLaunchKernelEx", Result.OUT_OF_MEMORY)
         (problem,) = doctor()["problems"]
     assert "Free some GPU memory" in problem
 

@@ -22,7 +22,7 @@ WIDTHS = [(8, 13), (32, 27), (48, 63), (128, 101)]
 # Ragged against every tile, with enough rows to fill one block and part of another.
 ROWS_HEADS_QUERIES, KEYS = (5, 1, 131), 75
 # Enough for Hopper's blocks to use their buffers again, and its key pass to gather the gradient.
-CROWDED = (17, 56, 9)
+CROWDED = (25, 40, 9)
 
 
 def leaf(shape, dtype, device, offset=0):
@@ -38,6 +38,8 @@ def one_call(dtype, width, aligned, variant, device, sizes=ROWS_HEADS_QUERIES):
         for length in (queries, KEYS, KEYS, queries)
     )
     bias = leaf((1, rows if variant == 3 else 1, heads, queries, KEYS), dtype, device)
+    if heads % 8 == 0:
+        bias = bias.movedim(2, -1).contiguous().movedim(-1, 2)
     lengths = torch.tensor([KEYS, 0, 9, 66, 40] * rows)[:rows].int().view(1, rows, 1, 1, 1)
     keep = torch.arange(KEYS) < lengths
     leaves = [q, k, v, bias]
@@ -69,6 +71,8 @@ def main():
         for bucket, (even, odd) in enumerate(WIDTHS):
             # A shared bias in the aligned call, since Hopper's own kernels take no other.
             shapes = [(even, True, (bucket + turn) % 3), (odd, False, (bucket + turn + 2) % 4)]
+            if precision in ("f16", "bf16"):
+                shapes.append((even, True, 3))
             for width, aligned, variant in shapes:
                 one_call(PRECISIONS[precision], width, aligned, variant, arguments.device)
                 calls += 1

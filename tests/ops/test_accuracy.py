@@ -98,9 +98,9 @@ def test_row_counts(backend, rows):
 
 
 @pytest.mark.parametrize("bias_dtype", [F16, BF16, F32, torch.float64], ids=label)
-@pytest.mark.parametrize("rows", [15, 16])
+@pytest.mark.parametrize("rows", [23, 24])
 def test_the_bias_gradient_by_either_way_out(cuda, rows, bias_dtype):
-    """From 16 rows on, Hopper's key pass writes it."""
+    """From 24 rows on, Hopper's key pass writes it."""
     case = draw(rows, 131, 5, keys=203, batch=(2,))
     check(cuda, case.but(bias=case.bias.to(bias_dtype)))
 

@@ -17,6 +17,7 @@ from tests.ops.cases import (
     label,
     normal,
     run,
+    spans,
     via_attention,
 )
 from tests.ops.reference import check
@@ -119,6 +120,29 @@ def test_a_bias_expanded_to_every_row(one_family, wanted):
 def test_a_permuted_bias_in_any_dtype(one_family, dtype, bias_dtype):
     case = draw(3, dtype=dtype).but(bias=normal((1, 1, 2, 21, 21), bias_dtype, 5))
     check(one_family, case, layouts={"bias": "heads last"})
+
+
+@pytest.mark.parametrize("bias_dtype", [F16, BF16, F32, F64], ids=label)
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_permuted_bias_whose_heads_are_read_together(one_family, rows, bias_dtype):
+    """One head's bias removes every kept key of a query, so that head alone may skip none."""
+    case = draw(rows, 66, 16, 8, keys=70, batch=(2,)).masked(spans(70, *[(0, 9)] * rows), "bool")
+    bias = normal(case.bias.shape, bias_dtype, 5)
+    bias[1, 0, 11, 65, :9] = -torch.inf
+    check(one_family, case.but(bias=bias), layouts={"bias": "heads last"})
+
+
+@pytest.mark.parametrize("heads", [slice(0, 8), slice(1, 9), slice(8, 16), slice(0, 12)], ids=str)
+def test_some_heads_of_a_permuted_bias(one_family, heads):
+    """One linear layer can make the biases of several blocks."""
+    case = draw(3, 9, heads.stop - heads.start, 8)
+    every = normal((1, 1, 9, 9, 16), BF16, 5).to(one_family.device)
+
+    def call(q, k, v, bias, mask, scale):
+        return via_attention(q, k, v, every[..., heads].movedim(-1, 2), mask, scale)
+
+    bias = every[..., heads].movedim(-1, 2).cpu()
+    check(one_family, case.but(bias=bias), call, wanted=("q", "k", "v"))
 
 
 @pytest.mark.parametrize("absent", [("bias",), ("mask",), ("bias", "mask")], ids=label)

@@ -38,7 +38,7 @@ def test_a_backward_pass_gathers_the_bias_gradient_only_if_wanted(boot, dbias_ty
     assert {launch.stream for launch in machine.driver.launches} == {2**47 + 8}
 
 
-@pytest.mark.parametrize(("rows", "launches"), [(15, 4), (16, 3)])
+@pytest.mark.parametrize(("rows", "launches"), [(23, 4), (24, 3)])
 def test_hoppers_key_pass_gathers_the_bias_gradient_of_many_rows_itself(boot, rows, launches):
     machine = boot([H100])
     run(devices.device(0).prepare(backward_problem(rows=rows)))
@@ -52,15 +52,15 @@ def test_a_prepared_pass_asks_the_driver_for_nothing_but_launches(boot):
     machine.driver.thread.context = context_of(0)
     machine.driver.calls.clear()
     run(prepared)
-    assert machine.driver.calls == ["cuCtxGetCurrent", "cuLaunchKernel", "cuLaunchKernel"]
+    assert machine.driver.calls == ["cuCtxGetCurrent", "cuLaunchKernelEx", "cuLaunchKernelEx"]
 
 
-@pytest.mark.parametrize(("version", "early"), [(12020, 0), (12030, 2)])
+@pytest.mark.parametrize(("version", "early"), [(12020, 0), (12030, 3)])
 def test_hopper_kernels_start_early_only_where_graphs_can_capture_that(boot, version, early):
     driver = boot([H100], version=version).driver
     run(devices.device(0).prepare(backward_problem(rows=8)))
     assert len(driver.launches) == 4
-    assert driver.early_launches == driver.launches[1 : 1 + early]
+    assert driver.early_launches == driver.launches[:early]
 
 
 @pytest.mark.parametrize("gpu", [P100, V100, T4, A10, H100], ids=lambda gpu: gpu.name)
@@ -74,6 +74,9 @@ def test_every_unit_is_reached_and_fits_the_smallest_gpu_of_its_family(boot, gpu
                 sizes = {"rows": 8, "width": width, "type": element}
                 run(device.prepare(problem(**sizes, flags=flags)))
                 run(device.prepare(backward_problem(**sizes, flags=flags | Flag.BACKWARD)))
+            alone = sizes | {"rows": 1, "bias_type": element}
+            run(device.prepare(problem(**alone)))
+            run(device.prepare(backward_problem(**alone, dbias_type=element)))
     built = {kernel for unit in UNITS[device.selection.module.family] for kernel in unit.kernels}
     assert set(kernels_launched(machine)) == built
 
@@ -88,6 +91,11 @@ def test_every_unit_is_reached_and_fits_the_smallest_gpu_of_its_family(boot, gpu
         (A100, {"flags": Flag.ALLOW_TF32}, "bf16_d32"),
         (H100, {"rows": 8}, "bf16_d32_tma"),
         (H100, {"rows": 8, "flags": 0}, "bf16_d32"),
+        (A100, {"rows": 1}, "bf16_d32"),
+        (A100, {"rows": 1, "bias_type": Type.BF16}, "bf16_d32_single"),
+        (A100, {"flags": Flag.BIAS_PER_ROW, "bias_type": Type.BF16}, "bf16_d32_single"),
+        (H100, {"rows": 1, "bias_type": Type.BF16, "width": 128}, "bf16_d128_single"),
+        (T4, {"rows": 1, "bias_type": Type.BF16}, "bf16_d32"),
         (V100, {"type": Type.F32, "flags": Flag.ALLOW_TF32}, "f32_d32"),
     ],
 )
@@ -97,7 +105,7 @@ def test_the_unit_for_a_problem(boot, gpu, changes, unit):
 
 
 @pytest.mark.parametrize("own", [0, context_of(0), context_of(1)], ids=["none", "other", "same"])
-@pytest.mark.parametrize("failing", [None, "cuModuleLoadDataEx", "cuLaunchKernel"])
+@pytest.mark.parametrize("failing", [None, "cuModuleLoadDataEx", "cuLaunchKernelEx"])
 def test_a_thread_gets_its_own_context_back(boot, own, failing):
     driver = boot([V100, A100]).driver
     driver.thread.context = own
@@ -154,10 +162,10 @@ def test_the_first_call_may_come_during_graph_capture(boot):
 def test_a_failed_launch_raises_and_stops_the_pass(boot, result, cure):
     driver = boot([A100]).driver
     prepared = devices.device(0).prepare(backward_problem())
-    driver.failures["cuLaunchKernel"] = result
+    driver.failures["cuLaunchKernelEx"] = result
     with pytest.raises(DriverError, match=rf"bf16_d32 on GPU 0 .*A100.*{result.name}.*{cure}"):
         run(prepared)
-    assert driver.calls.count("cuLaunchKernel") == 1
+    assert driver.calls.count("cuLaunchKernelEx") == 1
     driver.failures.clear()
     run(prepared)
     assert len(driver.launches) == 4

@@ -260,12 +260,12 @@ class Driver:
         )
         _require(all(rules), Result.INVALID_VALUE)
 
-    def cuLaunchKernel(
-        self, handle: Address,
-        blocks: Unsigned, grid_y: Unsigned, grid_z: Unsigned,
-        threads: Unsigned, block_y: Unsigned, block_z: Unsigned,
-        shared_bytes: Unsigned, stream: Address, arguments: Address, extra: Address,
-    ):  # fmt: skip
+    def cuLaunchKernelEx(
+        self, config: Address, handle: Address, arguments: Address, extra: Address
+    ):
+        layout = struct.Struct("7IPPI")
+        *shape, stream, attributes, count = layout.unpack(ctypes.string_at(config, layout.size))
+        blocks, grid_y, grid_z, threads, block_y, block_z, shared_bytes = shape
         assert grid_y == grid_z == block_y == block_z == 1, "the stand-in takes 1-D launches only"
         _require(handle in self._functions, Result.INVALID_HANDLE)
         function = self._functions[handle]
@@ -274,19 +274,12 @@ class Driver:
         _require(shared_bytes <= function.shared_limit, Result.INVALID_VALUE)
         launch = Launch(function, blocks, threads, shared_bytes, stream or 0)
         self.launches.append(launch)
-        if self.execute:
-            self.execute(launch, Address.from_address(arguments).value)
-
-    def cuLaunchKernelEx(
-        self, config: Address, handle: Address, arguments: Address, extra: Address
-    ):
-        layout = struct.Struct("7IPPI")
-        *shape, stream, attributes, count = layout.unpack(ctypes.string_at(config, layout.size))
-        self.cuLaunchKernel(handle, *shape, stream, arguments, extra)
         if count:
             # The one attribute in use: programmatic stream serialisation, switched on.
             assert (count, struct.unpack("i4xi", ctypes.string_at(attributes, 12))) == (1, (6, 1))
-            self.early_launches.append(self.launches[-1])
+            self.early_launches.append(launch)
+        if self.execute:
+            self.execute(launch, Address.from_address(arguments).value)
 
 
 @functools.cache

@@ -17,17 +17,6 @@ namespace evo {
 
 constexpr Precision kUnitPrecision = Precision::EVO_TYPE;
 
-template <bool First, class A, class B>
-struct Choose {
-  using type = A;
-};
-template <class A, class B>
-struct Choose<false, A, B> {
-  using type = B;
-};
-template <bool First, class A, class B>
-using Either = typename Choose<First, A, B>::type;
-
 using UnitElement = Either<kUnitPrecision == Precision::f16, f16,
                            Either<kUnitPrecision == Precision::bf16, bf16, float>>;
 

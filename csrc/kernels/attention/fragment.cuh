@@ -86,14 +86,47 @@ __device__ __forceinline__ void read_columns(float (&out)[J][2], const float* ve
   }
 }
 
-// `strip` points at the lane's first value in a staged strip.
+// `own` points at the lane's first value in a tile of a staged strip.
 template <int J>
-__device__ __forceinline__ void read_staged(float (&bias)[J][4], const float* strip, int column) {
-  const float4* source = reinterpret_cast<const float4*>(strip + column * kStrip);
+__device__ __forceinline__ void read_staged(float (&bias)[J][4], const float* own) {
 #pragma unroll
   for (int j = 0; j < J; ++j) {
-    const float4 x = __ldg(source + 32 * j);
+    const float4 x = __ldg(reinterpret_cast<const float4*>(own) + 32 * j);
     bias[j][0] = x.x, bias[j][1] = x.y, bias[j][2] = x.z, bias[j][3] = x.w;
+  }
+}
+
+// `packed` was read as if it were a bias of half as many columns.
+template <class T, int J>
+__device__ __forceinline__ void unpack_bias(float (&bias)[J][4], const float (&packed)[J / 2][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * J; ++i) {
+    bias[i / 4][i % 4] = widen_half<T>(__float_as_uint(packed[i / 8][i / 2 % 4]), i % 2) * kLog2e;
+  }
+}
+
+// Writes a fragment to a caller's matrix. `own` is the lane's first element, from which the matrix
+// has `down` rows and `across` columns left.
+template <class T, int J>
+__device__ __forceinline__ void write_fragment(T* own, const Tensor& matrix, int down, int across,
+                                               const float (&values)[J][4]) {
+  using Two = Packet<T, 2>;
+  if (matrix.last == 1 && across % 2 == 0 && reinterpret_cast<u64>(own) % sizeof(Two) == 0) {
+#pragma unroll
+    for (int n = 0; n < 2 * J; ++n) {
+      const int j = n / 2, half = n % 2;
+      const Two two{{round_to<T>(values[j][2 * half]), round_to<T>(values[j][2 * half + 1])}};
+      if (8 * half < down && 8 * j < across) {
+        *reinterpret_cast<Two*>(own + 8 * half * matrix.token + 8 * j) = two;
+      }
+    }
+    return;
+  }
+#pragma unroll
+  for (int n = 0; n < 4 * J; ++n) {
+    const int j = n / 4, i = n % 4, dy = i / 2 * 8, dx = 8 * j + i % 2;
+    if (dy < down && dx < across)
+      own[dy * matrix.token + dx * matrix.last] = round_to<T>(values[j][i]);
   }
 }
 

@@ -31,6 +31,29 @@ __device__ __forceinline__ float logit_gradient(float weight, float dweight, flo
   return Careful && mask == kReplaced ? 0.0f : weight * (dweight - delta);
 }
 
+__device__ __forceinline__ const float2* saved_statistics(const AttentionParams& p,
+                                                          const Piece& piece, int r) {
+  return reinterpret_cast<const float2*>(p.statistics) + piece.head_index(p, r) * p.queries;
+}
+
+// Queries and rows past the end get no weight.
+__device__ __forceinline__ float2 read_statistics(const AttentionParams& p, const Piece& piece,
+                                                  int r, int query) {
+  if (r >= piece.rows || query >= p.queries) return make_float2(0.0f, infinity());
+  return __ldg(saved_statistics(p, piece, r) + query);
+}
+
+// What is subtracted from a query's logits to rebuild its weights.
+struct Normaliser {
+  bool unusual;
+  float shift, residual;
+
+  __device__ __forceinline__ Normaliser(float2 saved, bool always_careful)
+      : unusual(always_careful || !(fabsf(saved.x) <= kUsualReference)),
+        shift(unusual ? saved.x : saved.x + saved.y),
+        residual(unusual ? saved.y : 0.0f) {}
+};
+
 // A strip of queries, in the pass that yields dq and dbias.
 template <class Engine>
 struct QueryStrip {
@@ -49,12 +72,7 @@ struct QueryStrip {
     float2 saved[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      // Queries and rows past the end get no weight.
-      saved[half] = make_float2(0.0f, infinity());
-      if (row < piece.rows && query + 8 * half < p.queries) {
-        saved[half] = __ldg(reinterpret_cast<const float2*>(p.statistics) + head * p.queries +
-                            query + 8 * half);
-      }
+      saved[half] = read_statistics(p, piece, row, query + 8 * half);
     }
     find_deltas();
 
@@ -62,10 +80,9 @@ struct QueryStrip {
     bool unusual = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const bool apart = kAlwaysCareful<Engine> || !(fabsf(saved[half].x) <= kUsualReference);
-      unusual |= apart;
-      own.shift[half] = apart ? saved[half].x : saved[half].x + saved[half].y;
-      own.residual[half] = apart ? saved[half].y : 0.0f;
+      const Normaliser normaliser(saved[half], kAlwaysCareful<Engine>);
+      unusual |= normaliser.unusual;
+      own.shift[half] = normaliser.shift, own.residual[half] = normaliser.residual;
 #pragma unroll
       for (int r = 0; r < Rows; ++r) {
         strips[r].shift[half] = quad_pick<Engine>(own.shift[half], r);

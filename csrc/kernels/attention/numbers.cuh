@@ -29,6 +29,18 @@ __device__ __forceinline__ float widen(float x) { return x; }
 __device__ __forceinline__ float widen(f16 x) { return ptx::widen_f16(x.bits); }
 __device__ __forceinline__ float widen(bf16 x) { return __uint_as_float(u32{x.bits} << 16); }
 
+__device__ __forceinline__ float widen(double x) {
+  // A finite double must not turn into an infinite float.
+  return x - x == 0.0 ? static_cast<float>(x < -1e38  ? -1e38
+                                           : x > 1e38 ? 1e38
+                                                      : x)
+                      : static_cast<float>(x);
+}
+
+__device__ __forceinline__ float clamped(float x) {
+  return fabsf(x) < infinity() ? fminf(fmaxf(x, -kLargestBias), kLargestBias) : x;
+}
+
 // The low or the high value of a 16-bit pair.
 template <class T>
 __device__ __forceinline__ float widen_half(u32 pair, bool high) {

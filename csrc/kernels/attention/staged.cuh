@@ -25,10 +25,13 @@ struct TileShare {
   int tile_down, tile_across, first_down, first_across;
 
   __device__ __forceinline__ TileShare(u32 block, u32 warp, u32 heads, u32 tiles_across,
-                                       u32 tiles_down, u32 rows) {
+                                       u32 tiles_down, u32 rows, bool down_first = false) {
     head = block % heads, block /= heads;
-    tile_across = block % tiles_across, block /= tiles_across;
-    tile_down = block % tiles_down, block /= tiles_down;
+    const u32 tile = block % (tiles_down * tiles_across),
+              inner = down_first ? tiles_down : tiles_across;
+    block /= tiles_down * tiles_across;
+    tile_down = down_first ? tile % inner : tile / inner;
+    tile_across = down_first ? tile / inner : tile % inner;
     row = block % rows, batch = block / rows;
     constexpr int kWarpsAcross = kStagedTile / kWarpColumns;
     first_down = tile_down * kStagedTile + warp / kWarpsAcross * kStrip;
@@ -45,17 +48,13 @@ struct TileShare {
            (first_across * kStrip >> matrix.packed);
   }
 
-  // Calls body(j, i, element) for each of the lane's elements that lies inside the tensor.
-  template <class T, class Body>
-  __device__ __forceinline__ void visit(const Tensor& tensor, int down, int across,
-                                        Body body) const {
-    const int y = first_down + threadIdx.x % 32 / 4, x = first_across + threadIdx.x % 4 * 2;
-    T* own = static_cast<T*>(tensor.data) + plane(tensor) + y * tensor.token + x * tensor.last;
-#pragma unroll
-    for (int n = 0; n < kWarpColumns / 2; ++n) {
-      const int j = n / 4, i = n % 4, dy = i / 2 * 8, dx = 8 * j + i % 2;
-      if (y + dy < down && x + dx < across) body(j, i, own[dy * tensor.token + dx * tensor.last]);
-    }
+  // The place of the lane's first element.
+  __device__ __forceinline__ int y() const { return first_down + threadIdx.x % 32 / 4; }
+  __device__ __forceinline__ int x() const { return first_across + threadIdx.x % 4 * 2; }
+
+  template <class T>
+  __device__ __forceinline__ T* own(const Tensor& tensor) const {
+    return static_cast<T*>(tensor.data) + plane(tensor) + y() * tensor.token + x() * tensor.last;
   }
 };
 
@@ -73,8 +72,7 @@ __device__ __forceinline__ void gather_dbias(const GatherParams& p, u32 block, u
   }
   with_float_type(p.type, [&](auto type) {
     using T = decltype(type);
-    share.visit<T>(p.dbias, p.queries, p.keys,
-                   [&](int j, int i, T& x) { x = round_to<T>(sums[j][i]); });
+    write_fragment(share.own<T>(p.dbias), p.dbias, p.queries - share.y(), p.keys - share.x(), sums);
   });
 }
 

@@ -28,6 +28,7 @@ struct BackwardQueries : Block<Unit, Pass::queries> {
     for (int r = 0; r < kRows; ++r) {
       if (r < piece.rows) B::store(p.dq, 0, r, p.queries, dq[r], p.scale, p.scale);
     }
+    if (Unit::kSingle) clear_skipped_dbias(keys);
   }
 
   // All loads come first, so that their latencies overlap.
@@ -43,6 +44,24 @@ struct BackwardQueries : Block<Unit, Pass::queries> {
 #pragma unroll
     for (int i = 0; i < 2 * kRows; ++i) {
       strips[i / 2].delta[i % 2] = quad_sum<Engine>(shares[i / 2][i % 2]);
+    }
+  }
+
+  __device__ __forceinline__ void write_dbias(const Fragment<kTile>& dbias, int first_key) const {
+    const Tensor& target = p.direct_dbias;
+    if (target.data == nullptr) return;
+    const int query = B::strip_token() + Engine::lane() / 4;
+    const int key = first_key + Engine::lane() % 4 * 2;
+    auto* own =
+        piece.template origin<typename B::T>(target, 0) + query * target.token + key * target.last;
+    write_fragment(own, target, p.queries - query, p.keys - key, dbias);
+  }
+
+  __device__ __forceinline__ void clear_skipped_dbias(const KeyRange& keys) const {
+    const Fragment<kTile> zeros = {};
+#pragma unroll 1
+    for (int key = 0; key < p.keys; key += kTile) {
+      if (key + kTile <= keys.begin || key >= keys.end) write_dbias(zeros, key);
     }
   }
 
@@ -70,6 +89,7 @@ struct BackwardQueries : Block<Unit, Pass::queries> {
                                                    p.scale_log2);
                   Engine::mix(dq[r], dlogits, stage.tensor[0][r][0]);
                 }
+                if (Unit::kSingle) return write_dbias(dbias, key);
                 if (p.dbias.data == nullptr) return;
 #pragma unroll
                 for (int i = 0; i < kTile / 2; ++i) {

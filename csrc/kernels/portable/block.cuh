@@ -26,7 +26,8 @@ struct Block {
   using T = typename Engine::Element;
 
   static constexpr int kWidth = Unit::kWidth;
-  static constexpr Tiling kTiling = portable_tiling(Unit::kFamily, Unit::kPrecision, kWidth, kPass);
+  static constexpr Tiling kTiling =
+      portable_tiling(Unit::kFamily, Unit::kPrecision, kWidth, kPass, Unit::kSingle);
   static constexpr int kRows = kTiling.rows, kTile = kTiling.tile, kStages = kTiling.stages;
   static constexpr int kTokens = kTiling.tokens(), kThreads = kTiling.threads;
   static constexpr int kVectors = streamed_vectors(kPass);
@@ -145,13 +146,19 @@ struct Block {
     if (begin >= end) return await_loads();
     begin = begin / kTile * kTile;
     if (kStages == 2) fill(shared.stages[0], source, begin);
+    Fragment<kTile / 2> packed;
+    if (Unit::kSingle) read_staged(packed, source.bias + begin * (kStrip / 2));
 #pragma unroll 1
     for (int token = begin, stage = 0; token < end; token += kTile, stage ^= kStages - 1) {
-      read_staged(bias, source.bias, token);
+      if (!Unit::kSingle) read_staged(bias, source.bias + token * kStrip);
       if (kStages == 1) fill(shared.stages[0], source, token);
       await_loads();
       if (kStages == 2 && token + kTile < end)
         fill(shared.stages[stage ^ 1], source, token + kTile);
+      if constexpr (Unit::kSingle) {
+        unpack_bias<T>(bias, packed);
+        if (token + kTile < end) read_staged(packed, source.bias + (token + kTile) * (kStrip / 2));
+      }
       if (strip_token() < stationary_length) use(shared.stages[stage], token);
       if (kStages == 1) __syncthreads();
     }

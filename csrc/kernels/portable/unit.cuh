@@ -12,6 +12,10 @@
 #include "kernels/portable/backward.cuh"
 #include "kernels/portable/forward.cuh"
 
+#ifndef EVO_SINGLE
+#define EVO_SINGLE false
+#endif
+
 namespace evo {
 
 // Precisions for which the family has no tensor cores take plain FMA.
@@ -20,6 +24,9 @@ struct PortableUnit {
   static constexpr Family kFamily = F;
   static constexpr Precision kPrecision = kUnitPrecision;
   static constexpr int kWidth = EVO_WIDTH;
+  // Each row has a bias of its own, which sets the pace: it is packed, read a tile ahead, and its
+  // gradient goes straight to the caller.
+  static constexpr bool kSingle = EVO_SINGLE;
   using Engine =
       Either<uses_tensor_cores(F, kUnitPrecision), TensorEngine, FmaEngine<UnitElement, kWidth>>;
   using Copy = CopyMethod;

@@ -21,6 +21,13 @@ __device__ __forceinline__ void let_next_kernel_start() {
 #endif
 }
 
+// In a kernel that may have started early: waits until the one before has ended.
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ == 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 __device__ __forceinline__ void add_to_global(float* address, float value) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(value));
 }

@@ -78,11 +78,6 @@ __device__ __forceinline__ bool sync_threads_or(int barrier, int threads, bool c
   return any;
 }
 
-// In a kernel that may have started early: waits until the one before has ended.
-__device__ __forceinline__ void wait_for_previous_kernel() {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-}
-
 __device__ __forceinline__ void prefetch_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map));
 }
@@ -107,6 +102,11 @@ __device__ __forceinline__ void store_box(const void* map, Coordinates at, u32 s
           "l"(map),
       "r"(shared), EVO_COORDINATES(at)
       : "memory");
+}
+
+__device__ __forceinline__ void prefetch_box(const void* map, Coordinates at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(map),
+               EVO_COORDINATES(at));
 }
 
 #undef EVO_COORDINATES

@@ -18,63 +18,23 @@ struct BackwardQueries {
   const Piece& piece = c.work.piece;
   QueryStrip<Engine> strips[kRows];
 
-  // The piece's `out` comes first through the ring of tiles, in one stage for each warpgroup.
   __device__ __forceinline__ void run() {
-    auto first = c.tiles;
-    c.tiles.advance();
-    auto second = c.tiles;
-    c.tiles.advance();
-    const bool unusual = QueryStrip<Engine>::begin(strips, p, piece, c.strip_token(), [&] {
-      first.wait_until_full(), second.wait_until_full();
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) find_deltas(r, c.strip < 4 ? first.slot : second.slot);
-    });
-    const bool careful = c.any_in_warpgroup(unusual);
-    first.release(), second.release();
-    careful ? sweep<true, 1>() : sweep<false, L::kSets>();
-  }
-
-  // The diagonal of dout out^T. A token's channels are swizzled alike in both, which leaves their
-  // dot product as it is.
-  __device__ __forceinline__ void find_deltas(int r, u32 stage) {
-    constexpr int kWords = L::kRowBytes < 64 ? 2 : 4;
-    using Words = Packet<u32, kWords>;
-    const int g = Engine::lane() / 4, t = Engine::lane() % 4, token = c.strip * kStrip + g;
-    float products[2][4] = {};
-#pragma unroll
-    for (int byte = 0; byte < L::kPanels * L::kRowBytes; byte += 4 * sizeof(Words)) {
-      const int panel = byte / L::kRowBytes;
-      const auto read = [&](u32 tile, int row) {
-        return reinterpret_cast<const Words*>(ptx::dynamic_shared() + tile + row * L::kRowBytes +
-                                              byte % L::kRowBytes)[t];
-      };
-      Words dout[2], out[2];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        dout[half] = read(L::stationary(c.pieces.slot, 1, panel, r), token + 8 * half);
-        out[half] =
-            read(L::streamed(stage, token / L::kTile % 2, panel, r), token % L::kTile + 8 * half);
-      }
-#pragma unroll
-      for (int i = 0; i < kWords; i += 2) {
-        const u32 left[4] = {dout[0].at[i], dout[1].at[i], dout[0].at[i + 1], dout[1].at[i + 1]};
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          ptx::mma_m16n8k16<typename L::T>(products[half], left, out[half].at[i],
-                                           out[half].at[i + 1]);
-        }
-      }
+    for (int i = 0; i < 2 * kRows; ++i) {
+      const int r = i / 2, half = i % 2;
+      const float* own =
+          L::handover(c.pieces.slot, r) + c.strip * kStrip + Engine::lane() / 4 + 8 * half;
+      strips[r].shift[half] = own[kShift * L::kTokens];
+      strips[r].delta[half] = own[kDelta * L::kTokens];
+      strips[r].residual[half] = own[kResidual * L::kTokens];
     }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float own = g % 2 ? products[half][2 * half + 1] : products[half][2 * half];
-      strips[r].delta[half] = __shfl_sync(kAllLanes, own, 4 * g + g / 2);
-    }
+    c.work.mode == Mode::careful ? sweep<true, 1>() : sweep<false, L::kSets>();
   }
 
   template <bool Careful, int Sets>
   __device__ __forceinline__ void sweep() {
-    const bool sums_dbias = p.dbias.data != nullptr && c.strip_token() < p.queries;
+    const bool sums_dbias =
+        p.dbias.data != nullptr && piece.rows > 0 && c.strip_token() < p.queries;
     // A tile's sums leave a little at a time during the next, so that nothing queues behind them.
     Fragment<L::kTile> leaving;
     bool is_leaving = false;
@@ -144,7 +104,8 @@ struct BackwardKeys {
     KeyStrip<Engine> strips[L::kRows];
 #pragma unroll
     for (int r = 0; r < L::kRows; ++r) {
-      strips[r].begin(p, piece, min(r, piece.rows - 1), c.strip_token());
+      // A row past the end has no keys.
+      strips[r].begin(p, piece, r, r < piece.rows ? c.strip_token() : p.keys);
     }
     // The quick loop leaves the mask out, since adding -0 is no operation, and applies it after.
     KeyStrip<Engine> unmasked{{-0.0f, -0.0f}};

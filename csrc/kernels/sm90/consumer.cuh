@@ -142,15 +142,10 @@ struct Consumer : Rings<L> {
           Engine::pair(c[j][2 * half] * factor[half], c[j][2 * half + 1] * factor[half]);
       return kept[half] ? pair : 0;
     };
-    const int lane = Engine::lane();
-    const u32 row = (strip * kStrip + lane % 16) * L::kRowBytes;
-    const u32 swizzle = row / 128 % (L::kRowBytes / 16);
 #pragma unroll
     for (int j = 0; j < L::kWidth / 8; j += 2) {
-      const int panel = 8 * j / L::kPanelWidth, chunk = j % (L::kPanelWidth / 8) + lane / 16;
-      ptx::store_matrices(
-          base + L::stationary(pieces.slot, tensor, panel, r) + row + 16 * (chunk ^ swizzle),
-          word(j, 0), word(j, 1), word(j + 1, 0), word(j + 1, 1));
+      ptx::store_matrices(base + L::strip_chunk(pieces.slot, tensor, r, strip * kStrip, j),
+                          word(j, 0), word(j, 1), word(j + 1, 0), word(j + 1, 1));
     }
   }
 

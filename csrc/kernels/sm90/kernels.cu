@@ -1,10 +1,11 @@
-// Hopper: persistent blocks in which one warp loads with TMA and the warpgroups compute with wgmma.
-// The arithmetic is the portable kernels'; a warpgroup is four of their strips.
+// Hopper: persistent blocks in which single warps plan and load with TMA, and the warpgroups
+// compute with wgmma. The arithmetic is the portable kernels'; a warpgroup is four of their strips.
 #include "kernels/attention/entry.cuh"
 #include "kernels/attention/staged.cuh"
 #include "kernels/sm90/backward.cuh"
 #include "kernels/sm90/forward.cuh"
 #include "kernels/sm90/producer.cuh"
+#include "kernels/sm90/scout.cuh"
 
 namespace evo::hopper {
 
@@ -16,9 +17,9 @@ __device__ __forceinline__ void write_ones() {
   }
 }
 
-// The warps beside the producer have nothing else to do, and save a launch.
+// The warps beside the producer and the scout have nothing else to do, and save a launch.
 __device__ __forceinline__ void gather_on_the_side(const GatherParams& p, u32 spare) {
-  constexpr u32 kSpares = kWarpgroup / 32 - 1;
+  constexpr u32 kSpares = kWarpgroup / 32 - 2;
   ptx::wait_for_previous_kernel();
 #pragma unroll 1
   for (u32 i = spare * gridDim.x + blockIdx.x; i < p.blocks * kStageWarps;
@@ -47,9 +48,13 @@ __device__ __forceinline__ void run_block(const HopperParams& params) {
   if (warp >= L::kStrips) {
     ptx::give_up_registers<kProducerRegisters>();
     if (warp == L::kStrips) {
-      Producer<L, typename Consumer<L>::Engine>(params).run();
+      Producer<L>(params).run();
+    } else if (warp == L::kStrips + 1) {
+      Scout<L, typename Consumer<L>::Engine>(params).run();
+    } else if constexpr (L::kPass == Pass::queries) {
+      if (warp == L::kStrips + 2) DeltaFinder<L>(params).run();
     } else if constexpr (L::kPass == Pass::keys) {
-      gather_on_the_side(params.gather, warp - L::kStrips - 1);
+      gather_on_the_side(params.gather, warp - L::kStrips - 2);
     }
   } else {
     ptx::take_registers<kConsumerRegisters>();

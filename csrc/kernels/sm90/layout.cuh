@@ -1,5 +1,4 @@
-// The shared memory of a Hopper block, and the rings through which its producer feeds its
-// consumers.
+// The shared memory of a Hopper block, and the rings through which its warps pass it on.
 #pragma once
 
 #include "common/hopper.h"
@@ -12,11 +11,11 @@ enum class Mode : int {
   quick,
   careful,
   flat,   // every row is flat: only v is streamed
-  pause,  // no piece: the producer is waiting to hear whether the last one failed
+  pause,  // no piece: the scout is waiting to hear whether the last one failed
   stop,
 };
 
-// A piece, and what the producer found out about it.
+// A piece, and what the scout found out about it.
 struct Work {
   Piece piece;
   int begin, tiles;  // of the streamed tokens
@@ -77,8 +76,9 @@ struct Layout {
   static constexpr u32 kBias = kStreamed + kStages * 2 * kPanels * kStreamedBox;
   static constexpr u32 kOnes = kBias + kBiasStages * kStrips * kBiasStripBytes;
   static constexpr u32 kVectorArea = kOnes + kOnesBytes;
-  static constexpr u32 kBarriers = kVectorArea + kStages * kRows * kVectors * kVectorBytes;
-  static constexpr int kSlots = kBuffers + kStages + kBiasStages;
+  static constexpr u32 kHandoverArea = kVectorArea + kStages * kRows * kVectors * kVectorBytes;
+  static constexpr u32 kBarriers = kHandoverArea + kTiling.handover_bytes;
+  static constexpr int kSlots = 2 * kBuffers + kStages + kBiasStages + 1;
   static constexpr u32 kWork = kBarriers + 16 * kSlots;
   static_assert(kWork + kBuffers * sizeof(Work) <= kTiling.shared_bytes,
                 "the launcher reserves less");
@@ -97,27 +97,58 @@ struct Layout {
   static __device__ __forceinline__ u32 vectors(u32 stage, int r) {
     return kVectorArea + (stage * kRows + r) * kVectors * kVectorBytes;
   }
+  static __device__ __forceinline__ ptx::Coordinates corner(const Piece& piece, int panel,
+                                                            int token) {
+    return {panel * kPanelWidth, token, piece.head, piece.first_row, piece.batch};
+  }
+  // The lane's address for moving columns j and j + 1 of a stationary strip as four 8x8 matrices.
+  static __device__ __forceinline__ u32 strip_chunk(u32 buffer, int tensor, int r, int first_token,
+                                                    int j) {
+    const u32 lane = PlainLanes::lane(), row = lane % 16 * kRowBytes;
+    const u32 chunk = j % (kPanelWidth / 8) + lane / 16, swizzle = row / 128 % (kRowBytes / 16);
+    return stationary(buffer, tensor, 8 * j / kPanelWidth, r) + first_token * kRowBytes + row +
+           16 * (chunk ^ swizzle);
+  }
+  static __device__ __forceinline__ float* handover(u32 buffer, int r) {
+    return reinterpret_cast<float*>(ptx::dynamic_shared() + kHandoverArea) +
+           (buffer * kRows + r) * kHandovers * kTokens;
+  }
   static __device__ __forceinline__ Work& work(u32 buffer) {
     return reinterpret_cast<Work*>(ptx::dynamic_shared() + kWork)[buffer];
   }
 };
 
-// What the producer and the consumers each keep.
+// What each warp keeps.
 template <class L>
 struct Rings {
   const u32 base = ptx::shared_address(ptx::dynamic_shared());
   Ring<L::kBuffers> pieces{base + L::kBarriers};
-  Ring<L::kStages> tiles{pieces.barriers + 16 * L::kBuffers};
+  // The same Work, for the producer, which does not wait for the stationary tensors.
+  Ring<L::kBuffers> orders{pieces.barriers + 16 * L::kBuffers};
+  Ring<L::kStages> tiles{orders.barriers + 16 * L::kBuffers};
   // A bias arrives with its tile, on that ring's `full` barrier.
   Ring<L::kBiasStages> biases{tiles.barriers + 16 * L::kStages};
+  // For the query pass's `out` and `dout`, on their way to the warp that finds the deltas.
+  Ring<1> borrowed{biases.barriers + 16 * L::kBiasStages};
 
   // Called by the whole block, which must then fence and synchronise.
   __device__ __forceinline__ void create() const {
-    if (threadIdx.x < L::kSlots) {
-      ptx::barrier_init(pieces.barriers + 16 * threadIdx.x, 1);
-      // Each thread reads a piece's Work, so each releases it. Warps release the other buffers.
-      ptx::barrier_init(pieces.barriers + 16 * threadIdx.x + 8,
-                        threadIdx.x < L::kBuffers ? 32 * L::kStrips : L::kStrips);
+    if (threadIdx.x >= L::kSlots) return;
+    const u32 full = pieces.barriers + 16 * threadIdx.x;
+    const bool of_pieces = full < orders.barriers, of_orders = full < tiles.barriers;
+    // In the query pass a piece waits for its deltas too.
+    ptx::barrier_init(full, of_pieces && L::kPass == Pass::queries ? 2 : 1);
+    // Each thread that reads a Work releases it. Warps release the other buffers.
+    ptx::barrier_init(full + 8, of_pieces ? 32 * L::kStrips : of_orders ? 32 : L::kStrips);
+  }
+
+  // Called by one thread.
+  __device__ __forceinline__ void load_stationary(int room, const TensorMap& map,
+                                                  const Piece& piece, u32 barrier) const {
+#pragma unroll
+    for (int panel = 0; panel < L::kPanels; ++panel) {
+      ptx::load_box(base + L::stationary(pieces.slot, room, panel, 0), &map,
+                    L::corner(piece, panel, piece.first_token), barrier);
     }
   }
 };

@@ -129,14 +129,10 @@ struct Walk {
     const float* own =
         reinterpret_cast<const float*>(ptx::dynamic_shared() + offset) + 4 * PlainLanes::lane();
     if constexpr (L::kPackedBias) {
+      Fragment<L::kTile / 2> packed;
 #pragma unroll
-      for (int j = 0; j < L::kTile / 8; j += 2) {
-        const auto packet = *reinterpret_cast<const Packet<u32, 4>*>(own + 64 * j);
-#pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          bias[j + i / 4][i % 4] = widen_half<typename L::T>(packet.at[i / 2], i % 2) * kLog2e;
-        }
-      }
+      for (int j = 0; j < L::kTile / 16; ++j) read_floats(packed[j], own + 128 * j);
+      unpack_bias<typename L::T>(bias, packed);
     } else {
 #pragma unroll
       for (int j = 0; j < L::kTile / 8; ++j) read_floats(bias[j], own + 128 * j);
