@@ -136,8 +136,8 @@ struct Rings {
     if (threadIdx.x >= L::kSlots) return;
     const u32 full = pieces.barriers + 16 * threadIdx.x;
     const bool of_pieces = full < orders.barriers, of_orders = full < tiles.barriers;
-    // In the query pass a piece waits for its deltas too.
-    ptx::barrier_init(full, of_pieces && L::kPass == Pass::queries ? 2 : 1);
+    // A piece waits for each lane of the scout and, in the query pass, of the deltas' warp.
+    ptx::barrier_init(full, !of_pieces ? 1 : L::kPass == Pass::queries ? 64 : 32);
     // Each thread that reads a Work releases it. Warps release the other buffers.
     ptx::barrier_init(full + 8, of_pieces ? 32 * L::kStrips : of_orders ? 32 : L::kStrips);
   }

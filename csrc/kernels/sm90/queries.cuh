@@ -78,7 +78,7 @@ struct DeltaFinder : Rings<L> {
     constexpr u32 kTensorBytes = L::kPanels * L::kStationaryBox;
     Schedule<L> schedule{p};
     // The rehearsal needs nothing.
-    ptx::barrier_arrive_once(pieces.full()), pieces.advance();
+    ptx::barrier_arrive(pieces.full()), pieces.advance();
 #pragma unroll 1
     for (Piece piece; schedule.next(piece); pieces.advance(), borrowed.advance()) {
       pieces.wait_until_empty();
@@ -101,13 +101,14 @@ struct DeltaFinder : Rings<L> {
       ptx::fence_async_proxy();
       __syncwarp();
       if (ptx::elected()) {
-        ptx::barrier_arrive_and_expect(pieces.full(), kTensorBytes);
+        ptx::barrier_expect(pieces.full(), kTensorBytes);
         this->load_stationary(0, params.stationary[0], piece, pieces.full());
       }
+      ptx::barrier_arrive(pieces.full());
     }
     // For the scout's last Work, which stops the consumers.
     pieces.wait_until_empty();
-    ptx::barrier_arrive_once(pieces.full());
+    ptx::barrier_arrive(pieces.full());
   }
 
  private:

@@ -49,8 +49,8 @@ struct Scout : Rings<L> {
     if (ptx::elected()) {
       L::work(pieces.slot) = work;
       ptx::barrier_arrive(orders.full());
-      ptx::barrier_arrive(pieces.full());
     }
+    ptx::barrier_arrive(pieces.full());
     pieces.advance(), orders.advance();
   }
 
