@@ -27,9 +27,9 @@ extern "C" __global__ void __launch_bounds__(evo::kStageThreads, __CUDA_ARCH__ >
   if (block < p.mask_blocks) return evo::stage_masks(p, block);
   block -= p.mask_blocks;
   // The orientations take turns, so that the second finds its source in L2.
-  const evo::u32 sides = p.bias_sides;
+  const evo::u32 sides = p.bias_sides;  // 1 or 2
   if (block >= sides * p.bias_blocks) return evo::clear_sums(p, block - sides * p.bias_blocks);
-  evo::stage_bias(p, block % sides, block / sides);
+  evo::stage_bias(p, block & (sides - 1), block >> (sides - 1));
 }
 
 extern "C" __global__ void __launch_bounds__(evo::kStageThreads)

@@ -102,14 +102,15 @@ __device__ __forceinline__ void stage_bias(const StageParams& p, u32 side, u32 b
   const TileShare share(block, threadIdx.x / 32, p.head_groups, bias.tiles_across, bias.tiles_down,
                         p.plane_rows, side);
   // An absent bias is one strip of zeros, which every strip reads.
-  if (p.bias_type == Type::absent && share.first_down == 0) {
+  if (__builtin_expect(p.bias_type == Type::absent, false) && share.first_down == 0) {
     const Fragment<kWarpColumns> zeros = {};
     write_staged<float>(share.staged(bias.staged), false, zeros);
   }
   with_float_type(p.bias_type, [&](auto type) {
     using T = decltype(type);
     if constexpr (sizeof(T) < 8) {
-      if (p.heads_together) return stage_tile<T, 16 / sizeof(T)>(bias, share);
+      if (__builtin_expect(p.heads_together, false))
+        return stage_tile<T, 16 / sizeof(T)>(bias, share);
     }
     stage_tile<T, 1>(bias, share);
   });

@@ -16,24 +16,26 @@ __device__ __forceinline__ void stage_mask_row(const StageParams& p, i64 row, Re
   float* addends = p.staged_mask + (row * kMaskForms + kAddends) * p.padded_keys;
   u16* factors =
       reinterpret_cast<u16*>(p.staged_mask + (row * kMaskForms + kFactors) * p.padded_keys);
-  constexpr int kInFlight = 8;
+  // More would be slower: this code runs once, and is fetched from memory as it goes.
+  constexpr int kInFlight = 4;
   for (int first = threadIdx.x % 32; first < p.padded_keys; first += 32 * kInFlight) {
+    float* own_addends = addends + column_order(first);
+    u16* own_factors = factors + factor_order(first);
     float values[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) values[i] = read(min(first + 32 * i, p.keys - 1));
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const int key = first + 32 * i;
+      if (key >= p.padded_keys) break;
+      // The padding repeats the last key in `values`, and changes no part of the summary.
       const float x = key < p.keys ? values[i] : -infinity();
-      if (key < p.padded_keys) {
-        addends[column_order(key)] = x;
-        factors[factor_order(key)] = x == 0.0f ? p.one : 0;
-      }
-      if (key >= p.keys) continue;
-      binary &= x == 0.0f || x <= kFarDown;
+      own_addends[32 * i] = x;
+      own_factors[64 * i] = x == 0.0f ? p.one : 0;
+      binary &= (x == 0.0f) | (x <= kFarDown);
       // A NaN counts as a kept key, so that it reaches the output.
       top = fmaxf(top, x != x ? 0.0f : x);
-      bottom = fminf(bottom, x);
+      bottom = fminf(bottom, values[i]);
       if (!(x <= kBuried)) begin = min(begin, key), end = key + 1;
     }
   }
