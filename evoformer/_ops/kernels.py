@@ -87,7 +87,7 @@ def forward(
         inputs = {"q": q, "k": k, "v": v, "bias": bias, "mask": mask}
         plan = _remember(key, plan_forward(devices.device(ordinal), inputs, scale, layout, flags))
 
-    run, for_workspace, (for_out, for_statistics), _ = plan
+    run, (for_out, for_statistics) = plan.run, plan.results
     out = allocate(*for_out)
     statistics = allocate(*for_statistics) if want_statistics else None
     if run is None:
@@ -95,7 +95,7 @@ def forward(
             statistics[..., 0], statistics[..., 1] = 0, math.inf
         return out.zero_(), statistics
     # Freed on return, which is safe: torch reuses memory only in the stream's order.
-    workspace = allocate(*for_workspace)
+    workspace = allocate(*plan.workspace)
     run(
         stream,
         (workspace.data_ptr() + _ROUND_UP) & ~_ROUND_UP,
@@ -146,16 +146,16 @@ def backward(
         plan = plan_backward(gpu, inputs, scale, layout, flags, want_dbias, want_dmask)
         _remember(key, plan)
 
-    run, for_workspace, (for_dq, for_dk, for_dv, *for_biases), needs_sums = plan
-    dq, dk, dv = allocate(*for_dq), allocate(*for_dk), allocate(*for_dv)
-    dbias = allocate(*for_biases[0]) if want_dbias else None
-    dmask = allocate(*for_biases[-1]) if want_dmask else None
+    run, results = plan.run, plan.results
+    dq, dk, dv = allocate(*results[0]), allocate(*results[1]), allocate(*results[2])
+    dbias = allocate(*results[3]) if want_dbias else None
+    dmask = allocate(*results[-1]) if want_dmask else None
     if run is None:
         for gradient in (dq, dk, dv, dbias, dmask):
             if gradient is not None:
                 gradient.zero_()
     else:
-        workspace = allocate(*for_workspace)
+        workspace = allocate(*plan.workspace)
         run(
             stream,
             (workspace.data_ptr() + _ROUND_UP) & ~_ROUND_UP,
@@ -174,7 +174,7 @@ def backward(
             0 if dmask is None else dmask.data_ptr(),
         )
         del workspace  # before the sums allocate
-    if needs_sums:
+    if plan.needs_sums:
         return dq, dk, dv, _sum_to(dbias, bias), _sum_to(dmask, mask)
     return dq, dk, dv, dbias, dmask
 

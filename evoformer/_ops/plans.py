@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -50,14 +51,19 @@ class Buffer(NamedTuple):
     dtype: torch.dtype
 
 
-class Plan(NamedTuple):
+# A Buffer as a plain tuple, which Python passes on as arguments without copying it.
+Allocation = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
     """All of a pass that does not depend on addresses."""
 
     # Takes Pass.run's arguments. None when there are no logits, and so nothing to launch.
     run: Callable[..., None] | None
-    workspace: Buffer
+    workspace: Allocation
     # In the order of those arguments.
-    results: tuple[Buffer, ...]
+    results: tuple[Allocation, ...]
     # The gradient of the bias or of the mask does not yet have its operand's shape and dtype.
     needs_sums: bool = False
 
@@ -73,7 +79,7 @@ def plan_forward(
     if _bias_varies_by_row(inputs["bias"], has_gradient=False):
         flags |= Flag.BIAS_PER_ROW
     run, workspace = _prepare(gpu, geometry, inputs, results, scale, layout, flags)
-    return Plan(run, workspace, tuple(results.values()))
+    return Plan(run, workspace[:], tuple(buffer[:] for buffer in results.values()))
 
 
 def plan_backward(
@@ -108,7 +114,7 @@ def plan_backward(
     flags |= Flag.BACKWARD | (Flag.BIAS_PER_ROW if per_row else 0)
     statistics = {"statistics": _dense(geometry.statistics, torch.float32)}
     run, workspace = _prepare(gpu, geometry, inputs, statistics | results, scale, layout, flags)
-    return Plan(run, workspace, tuple(results.values()), needs_sums)
+    return Plan(run, workspace[:], tuple(buffer[:] for buffer in results.values()), needs_sums)
 
 
 def _check(inputs: dict[str, Tensor | None], layout: Layout) -> tuple[Tensor, Geometry]:
