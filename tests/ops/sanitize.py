@@ -72,7 +72,8 @@ def main():
             # A shared bias in the aligned call, since Hopper's own kernels take no other.
             shapes = [(even, True, (bucket + turn) % 3), (odd, False, (bucket + turn + 2) % 4)]
             if precision in ("f16", "bf16"):
-                shapes.append((even, True, 3))
+                # A bias for each row can have kernels of its own, so both kinds get a call.
+                shapes.append((odd, False, 0) if shapes[1][2] == 3 else (even, True, 3))
             for width, aligned, variant in shapes:
                 one_call(PRECISIONS[precision], width, aligned, variant, arguments.device)
                 calls += 1
