@@ -35,6 +35,7 @@ class Matrix:
     glibc: str
     max_wheel_bytes: int
     cpus: dict[str, Cpu]
+    toolkits: dict[str, str]
     easybuild: list[Toolchain]
     environments: list[Environment]
 

@@ -100,6 +100,7 @@ def triangle_attention(
         scale: 1 / sqrt(D) by default.
         return_aux: also return each query's log-sum-exp and its largest logit.
         kv_lengths: in place of a mask, how many leading keys each row keeps; [B, N, 1, 1, 1].
+            A row that keeps none gives zeros.
 
     Returns:
         [B, N, H, Lq, D] in q's dtype. With return_aux, that and two float32 [B, N, H, Lq]
@@ -124,7 +125,11 @@ def triangle_attention(
     maximum, log_total = (statistics * math.log(2)).unbind(-1)
     is_empty = log_total == math.inf
     log_sum_exp = (maximum + log_total).masked_fill(is_empty, -math.inf)
-    return out, log_sum_exp, maximum.masked_fill(is_empty, -math.inf)
+    maximum = maximum.masked_fill(is_empty, -math.inf)
+    if kv_lengths is None:
+        return out, log_sum_exp, maximum
+    has_no_keys = (kv_lengths <= 0).squeeze(-1)
+    return out, log_sum_exp.masked_fill(has_no_keys, 0), maximum.masked_fill(has_no_keys, 0)
 
 
 def _check_tensors(q: object, k: object, v: object, bias: object, mask: object) -> None:
