@@ -59,18 +59,18 @@ struct HeadValues {
 };
 
 // Stages one tile of Heads heads, which are adjacent in the caller's memory if there are several.
-template <class T, int Heads>
+// AtOnce is no local constant, because a Fragment of such a size crashes NVRTC 12.8 and older.
+template <class T, int Heads, int AtOnce = Heads == 1 ? kWarpColumns : 16>
 __device__ __forceinline__ void stage_tile(const BiasStaging& bias, TileShare share) {
-  constexpr int kAtOnce = Heads == 1 ? kWarpColumns : 16;
   const Tensor& source = bias.source;
   share.head *= Heads;
   u32 wild_heads = 0;
 #pragma unroll 1
-  for (int done = 0; done < kWarpColumns; done += kAtOnce, share.first_across += kAtOnce) {
-    HeadValues<T, Heads> raw[kAtOnce / 2] = {};
+  for (int done = 0; done < kWarpColumns; done += AtOnce, share.first_across += AtOnce) {
+    HeadValues<T, Heads> raw[AtOnce / 2] = {};
     const T* own = share.own<const T>(source);
 #pragma unroll
-    for (int n = 0; n < kAtOnce / 2; ++n) {
+    for (int n = 0; n < AtOnce / 2; ++n) {
       const int dy = n % 4 / 2 * 8, dx = n / 4 * 8 + n % 2;
       if (share.y() + dy < bias.down && share.x() + dx < bias.across) {
         raw[n] = *reinterpret_cast<const HeadValues<T, Heads>*>(own + dy * source.token +
@@ -79,9 +79,9 @@ __device__ __forceinline__ void stage_tile(const BiasStaging& bias, TileShare sh
     }
 #pragma unroll
     for (int h = 0; h < Heads; ++h) {
-      Fragment<kAtOnce> values;
+      Fragment<AtOnce> values;
 #pragma unroll
-      for (int n = 0; n < kAtOnce / 2; ++n) values[n / 4][n % 4] = clamped(raw[n].of(h));
+      for (int n = 0; n < AtOnce / 2; ++n) values[n / 4][n % 4] = clamped(raw[n].of(h));
       float* strip = share.staged(bias.staged) + h * bias.staged.head;
       wild_heads |= u32{write_staged<T>(strip, bias.staged.packed, values)} << h;
     }
