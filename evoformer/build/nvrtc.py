@@ -12,6 +12,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+BUILTINS = "libnvrtc-builtins.so.*"  # beside the library
+
 # What NVRTC says of every sound unit. It stays in the unit's log.
 _ROUTINE = re.compile(r"^ptxas info(?!.*Performance Loss)|bytes stack frame|_75' are deprecated")
 
@@ -26,7 +28,7 @@ class Compilation(NamedTuple):
 class Nvrtc:
     def __init__(self, library: Path) -> None:
         # NVRTC opens its builtins by name, which works off the loader's path only once loaded.
-        for builtins in sorted(library.parent.glob("libnvrtc-builtins.so.*")):
+        for builtins in sorted(library.parent.glob(BUILTINS)):
             ctypes.CDLL(str(builtins))
         self._library = ctypes.CDLL(str(library))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from evoformer.archs.parser import format_targets, requested_targets
 from evoformer.archs.targets import Target
-from evoformer.build import merge, ninja, publish, readback, toolchain
+from evoformer.build import merge, ninja, publish, readback, steps, toolchain
 from evoformer.build.plan import make_plan
 from evoformer.build.report import format_resources
 from evoformer.build.sources import Sources
@@ -32,7 +32,8 @@ def build_native(archs: str | None, source_tree: Path, out: Path, build_dir: Pat
     _say(f"Build folder:  {build_dir}")
 
     def make(sources: Sources) -> tuple[list[Module], dict[str, bytes]]:
-        ninja.compile_all(plan, sources, device, host, build_dir)
+        launcher = steps.launcher_step(sources, host, build_dir)
+        ninja.compile_steps(steps.unit_steps(plan, sources, device), launcher, sources, build_dir)
         return readback.read_modules(plan, device.version, build_dir)
 
     return _assemble(make, requested, source_tree, out, build_dir)
@@ -48,7 +49,7 @@ def build_from_modules(merged: Path, source_tree: Path, out: Path, build_dir: Pa
 
     def make(sources: Sources) -> tuple[list[Module], dict[str, bytes]]:
         collected = merge.collect([merged], requested, sources)
-        ninja.compile_launcher(sources, host, build_dir)
+        ninja.compile_steps([], steps.launcher_step(sources, host, build_dir), sources, build_dir)
         return collected
 
     return _assemble(make, requested, source_tree, out, build_dir)

@@ -8,9 +8,9 @@ from evoformer._elf import Elf
 from evoformer.archs.gpus import GPUS, Version
 from evoformer.archs.targets import Target
 from evoformer.build import families, images
-from evoformer.build.ninja import unit_stem
 from evoformer.build.plan import ModulePlan
 from evoformer.build.sources import Sources
+from evoformer.build.steps import unit_stem
 from evoformer.errors import BuildError
 from evoformer.runtime.manifest import LAUNCHER_NAME, Kernel, Module, Unit
 
@@ -37,7 +37,7 @@ def read_modules(
                 faults.append(f"  {file}: {error}")
         modules.append(Module(str(module.target), module.family, compiler, units))
     if faults:
-        cure = f"Mend the kernels in csrc/. If they are unchanged, delete {build_dir} and retry."
+        cure = "Mend the kernels in csrc/. If they are unchanged, try another NVRTC."
         raise BuildError("\n".join(["The compiled modules failed their checks:", *faults, cure]))
     return modules, files
 

@@ -1,7 +1,21 @@
+import re
+
 import pytest
 
-from evoformer.build import families
+from evoformer.build import families, unit_cache
 from tests.build.tiny_tree import write_tiny_tree
+
+
+@pytest.fixture(autouse=True)
+def no_shared_cache(monkeypatch):
+    """These tests watch what is compiled, so the caller's cache must not answer for them."""
+    monkeypatch.delenv(unit_cache.VARIABLE, raising=False)
+
+
+@pytest.fixture
+def compiled(capfd):
+    """The steps that ninja ran since the last call."""
+    return lambda: set(re.findall(r"^\[\d+/\d+, .*\] (.*)$", capfd.readouterr().out, re.M))
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from evoformer.build.merge import merge
 from evoformer.build.pipeline import build_from_modules
 from evoformer.build.sources import Sources
 from evoformer.errors import BuildError
-from tests.build.test_pipeline import build, contents, edit
+from tests.build.tiny_tree import build, contents, edit
 
 ARCHS = "7.0;8.0+PTX"
 

@@ -8,31 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from evoformer.archs.parser import parse_targets
 from evoformer.build.pipeline import build_native
+from evoformer.build.plan import make_plan
+from evoformer.build.readback import read_modules
+from evoformer.build.toolchain import find_device_compiler
 from evoformer.cli import main
 from evoformer.errors import BuildError
 from evoformer.runtime.manifest import load_manifest, read_unit, verify_launcher
-from tests.build.tiny_tree import write_tiny_tree
-
-
-def build(tree, archs="8.0", out="out"):
-    return build_native(archs, tree, tree / out, tree / "work")
-
-
-def edit(tree, name, old, new):
-    path = tree / "csrc" / name
-    assert old in path.read_text()
-    path.write_text(path.read_text().replace(old, new))
-
-
-def contents(folder):
-    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
-
-
-@pytest.fixture
-def compiled(capfd):
-    """The steps that ninja ran since the last call."""
-    return lambda: set(re.findall(r"^\[\d+/\d+, .*\] (.*)$", capfd.readouterr().out, re.M))
+from tests.build.tiny_tree import build, contents, edit, write_tiny_tree
 
 
 def test_the_release_set_makes_a_complete_native_directory(tree):
@@ -111,8 +95,9 @@ def test_a_compile_error_is_shown_and_leaves_the_last_output_alone(tree, capfd):
     build(tree)
     before = contents(tree / "out")
     edit(tree, "kernels/unit.cuh", "__syncthreads", "misspelt")
-    with pytest.raises(BuildError, match="A compiler failed"):
+    with pytest.raises(BuildError, match="A compiler failed") as failure:
         build(tree)
+    assert "MAX_JOBS" not in str(failure.value)
     assert re.search(r"kernels/unit.cuh\(\d+\).*misspelt", capfd.readouterr().out)
     assert contents(tree / "out") == before
 
@@ -160,13 +145,34 @@ def test_ptx_that_no_driver_could_assemble_fails_the_build(tree):
         build(tree, "compute_70")
 
 
-def test_damage_in_the_build_folder_is_caught(tree):
+@pytest.mark.parametrize(
+    ("file", "step"),
+    [
+        *((f"sm_80/f16_d16.{kind}", "sm_80 f16_d16") for kind in ("ptx", "cubin", "log")),
+        ("sm_80/f16_d16.receipt", "sm_80 f16_d16"),
+        ("libevoformer.so", "launcher"),
+    ],
+)
+def test_a_damaged_output_in_the_build_folder_is_built_again(tree, compiled, file, step):
+    build(tree, "8.0+PTX")
+    sound, path = contents(tree / "out"), tree / "work" / file
+    whole = path.read_bytes()
+    compiled()
+    for damaged in (whole[:-8], whole[:20] + bytes([whole[20] ^ 1]) + whole[21:]):
+        path.write_bytes(damaged)
+        build(tree, "8.0+PTX")
+        assert compiled() == {step}
+        assert contents(tree / "out") == sound
+
+
+def test_reading_back_refuses_a_cubin_that_is_cut_short_or_for_another_gpu(tree):
     build(tree, "7.0;8.0")
     old, new = (tree / "work" / target / "staging.cubin" for target in ("sm_70", "sm_80"))
     old.write_bytes(new.read_bytes())
     new.write_bytes(new.read_bytes()[:200])
-    with pytest.raises(BuildError, match=r"(?s)holds code for 8.0.*cut short.*delete"):
-        build(tree, "7.0;8.0")
+    device = find_device_compiler()
+    with pytest.raises(BuildError, match=r"(?s)holds code for 8.0.*cut short"):
+        read_modules(make_plan(parse_targets("7.0;8.0"), device), device.version, tree / "work")
 
 
 def test_spills_are_reported(tree, capfd):

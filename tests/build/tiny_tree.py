@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from evoformer.build.pipeline import build_native
+
 _UNIT = """\
 #pragma once
 #include "common/sizes.h"
@@ -53,3 +55,17 @@ def write_tiny_tree(root: Path) -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
     return root
+
+
+def build(tree, archs="8.0", out="out"):
+    return build_native(archs, tree, tree / out, tree / "work")
+
+
+def edit(tree, name, old, new):
+    path = tree / "csrc" / name
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+def contents(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
