@@ -19,6 +19,10 @@ _EARLIER_FAULT = (
     "CUDA_LAUNCH_BLOCKING=1 to find it."
 )
 
+# The CUresults with which the driver turns down an image. Its bytes have passed their hash by
+# then, so reinstalling would not help, but another module may load.
+_REFUSALS = (200, 209, 218, 221, 222, 223, 300)
+
 # By CUresult.
 _CURES = {
     2: "Free some GPU memory, for instance with torch.cuda.empty_cache().",
@@ -29,6 +33,7 @@ _CURES = {
     46: "The GPU is busy or in exclusive mode. Check nvidia-smi, or choose another GPU.",
     100: "Check that this job was given a GPU, and that CUDA_VISIBLE_DEVICES does not hide it.",
     101: "Check the device index against CUDA_VISIBLE_DEVICES.",
+    **dict.fromkeys(_REFUSALS, "Rebuild evoformer with this GPU in EVOFORMER_ARCHS."),
     221: "The driver's PTX compiler, libnvidia-ptxjitcompiler.so.1, is missing. Install it, or "
     "rebuild evoformer with this GPU in EVOFORMER_ARCHS.",
     222: "Update the NVIDIA driver, or rebuild evoformer with this GPU in EVOFORMER_ARCHS.",
@@ -41,9 +46,20 @@ _CURES = {
 }
 
 
+class RefusedImageError(DriverError):
+    """The driver will not load a unit on this GPU."""
+
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason  # in the driver's words
+
+
 def failure(status: int, error: abi.Error, attempt: str) -> Exception:
     """The exception for a call that failed; `attempt` completes "evoformer cannot ..."."""
-    cause = f"evoformer cannot {attempt}: {error.message.decode(errors='replace').rstrip('.')}."
+    reason = error.message.decode(errors="replace").rstrip(".")
+    cause = f"evoformer cannot {attempt}: {reason}."
+    if error.driver_code in _REFUSALS:
+        return RefusedImageError(f"{cause} {_CURES[error.driver_code]}", reason)
     if status == abi.Status.BAD_PROBLEM:
         return ValueError(cause)
     if status == abi.Status.NO_DRIVER:

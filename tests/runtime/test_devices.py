@@ -184,16 +184,21 @@ def test_a_damaged_unit_never_reaches_the_driver(boot):
     [
         (b"not code", "INVALID_IMAGE"),
         (standin.image("sm_70", "sm70", "bf16_d32", []), "NO_BINARY_FOR_GPU"),
-        (
-            standin.image("sm_80", "sm80", "bf16_d32", ["evoformer_forward_bf16_d32"]),
-            "NOT_FOUND.*evoformer_backward_queries_bf16_d32",
-        ),
     ],
-    ids=["not code", "another GPU's", "no backward kernel"],
+    ids=["not code", "another GPU's"],
 )
-def test_a_wrong_unit_is_refused_at_the_first_forward_pass(boot, image, cause):
+def test_a_refused_image_is_not_blamed_on_the_install(boot, image, cause):
+    boot([A100], targets=["sm_80"]).replace_unit("sm_80", "bf16_d32", image)
+    with pytest.raises(DriverError, match=rf"bf16_d32 of sm_80 .*{cause}.*Rebuild") as caught:
+        devices.device(0).prepare(problem())
+    assert "Reinstall" not in str(caught.value)
+
+
+def test_a_unit_that_lacks_a_kernel_is_refused_at_the_first_forward_pass(boot):
     machine = boot([A100])
+    image = standin.image("sm_80", "sm80", "bf16_d32", ["evoformer_forward_bf16_d32"])
     machine.replace_unit("sm_80", "bf16_d32", image)
+    cause = "NOT_FOUND.*evoformer_backward_queries_bf16_d32"
     with pytest.raises(InstallationError, match=rf"bf16_d32 of sm_80 .*{cause}.*Reinstall"):
         devices.device(0).prepare(problem())
     assert [module.unit for module in machine.driver.modules.values()] == ["staging"]
