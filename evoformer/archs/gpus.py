@@ -45,3 +45,17 @@ GPUS = {
 
 # One chip, which CUDA 13 renumbered.
 OTHER_NUMBER = {Version(10, 1): Version(11, 0), Version(11, 0): Version(10, 1)}
+
+# NVIDIA does not promise that machine code carries over to or from these, even within a major
+# version.
+JETSONS = {Version(5, 3), Version(6, 2), Version(7, 2), Version(8, 7), Version(8, 8)}
+
+_FIRST_OPEN_MAJOR = 10  # Blackwell and its successors still gain new minor versions
+_FAR_FUTURE = 20  # from here on, "80.0" and the like are typing errors
+
+
+def is_newer_than_known(gpu: Version) -> bool:
+    """Whether a GPU that came after this table could have this number, as Rubin has 10.7."""
+    return _FIRST_OPEN_MAJOR <= gpu.major < _FAR_FUTURE and all(
+        known < gpu for known in GPUS if known.major == gpu.major
+    )

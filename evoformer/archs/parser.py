@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from evoformer.archs import native, pasted, products
-from evoformer.archs.gpus import GPUS, Version
+from evoformer.archs.gpus import GPUS, Version, is_newer_than_known
 from evoformer.archs.targets import Target
 from evoformer.errors import ArchListError
 
@@ -17,7 +17,6 @@ VARIABLES = ("EVOFORMER_ARCHS", "TORCH_CUDA_ARCH_LIST")
 
 # Real GPUs that no family serves. They parse, so that the answer can be "too old", not "unknown".
 _RETIRED = {Version(*pair) for pair in [(2, 0), (2, 1), (3, 0), (3, 2), (3, 5), (3, 7)]}
-_FAR_FUTURE = Version(20, 0)  # from here on, "80.0" and the like are typing errors
 _HOPPER = Version(9, 0)
 _EXAMPLES = "Write compute capabilities or products, such as '7.0;8.0;9.0+PTX' or 'V100,A100'."
 
@@ -116,12 +115,12 @@ def _read_number(match: re.Match[str]) -> Target:
     number, suffix = int(match["digits"]), match["suffix"]
     if match["minor"]:
         gpu = Version(number, int(match["minor"]))
-    elif number < _FAR_FUTURE.major and not match["prefix"] and Version(number, 0) in GPUS:
+    elif not match["prefix"] and Version(number, 0) in GPUS:
         gpu = Version(number, 0)  # YAML reads 8.0 as a number and writes it back as 8
     else:
         gpu = Version(*divmod(number, 10))
 
-    if gpu not in GPUS and gpu not in _RETIRED and not max(GPUS) < gpu < _FAR_FUTURE:
+    if gpu not in GPUS and gpu not in _RETIRED and not is_newer_than_known(gpu):
         known = ", ".join(map(str, GPUS))
         raise ArchListError(f"{match[0]!r} is no GPU's compute capability. These are: {known}.")
     first = {"": gpu, "a": _HOPPER, "f": Version(10, 0)}[suffix]

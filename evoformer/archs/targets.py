@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from evoformer.archs.gpus import GPUS, OTHER_NUMBER, Version
+from evoformer.archs.gpus import GPUS, JETSONS, OTHER_NUMBER, Version
 
 _NAME = re.compile(r"(sm|compute)_([1-9][0-9]?)([0-9])([af]?)")
 
@@ -44,6 +44,11 @@ class Target:
 
     def loads_on(self, gpu: Version) -> bool:
         return self.why_not_on(gpu) is None
+
+    def is_promised_on(self, gpu: Version) -> bool:
+        """False for machine code that fits by number, but was made for or is given to a Jetson."""
+        crosses = gpu != self.capability and not JETSONS.isdisjoint((gpu, self.capability))
+        return self.loads_on(gpu) and (self.is_ptx or not crosses)
 
     def oldest_driver(self, compiler: Version) -> Version:
         """The CUDA version that a driver must support to load what `compiler` wrote."""

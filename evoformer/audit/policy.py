@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from evoformer.archs.drivers import driver_mismatch
 from evoformer.archs.gpus import Version
 from evoformer.archs.targets import Target
 from evoformer.audit import coverage
@@ -72,6 +73,10 @@ def check_paths(inventory: Inventory, has_any_code: bool, demand: Demand) -> Ite
 def check_package(package: PackageCoverage, demand: Demand) -> Iterator[Finding]:
     """A package is judged as a whole, since many ship one library for each CUDA version."""
     findings = [finding for file in package.files for finding in _check_file(file, demand)]
+    for gpu in _having(package.gpus, Code.NONE, demand):
+        if mismatch := driver_mismatch(gpu, demand.driver):
+            message = f"none of its code can be loaded: {mismatch.cause}. {mismatch.cure}"
+            findings.append(Finding(Severity.ERROR, "no-code", package.path, message, (gpu,)))
     yield from findings
     explained = {gpu for f in findings if f.severity is Severity.ERROR for gpu in f.gpus}
     if gpus := tuple(g for g in _having(package.gpus, Code.NONE, demand) if g not in explained):

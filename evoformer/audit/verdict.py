@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
+from evoformer.archs.drivers import driver_mismatch
 from evoformer.archs.gpus import GPUS, Version
 from evoformer.audit import coverage, policy
 from evoformer.audit.coverage import Code, Coverage
@@ -68,5 +69,8 @@ def _cover(
 ) -> PackageCoverage:
     files = [FileCoverage(binary, coverage.of_binary(binary, gpus, driver)) for binary in binaries]
     parts = [file.gpus for file in files if file.gpus]
+    unsupported = {gpu: Coverage(Code.NONE) for gpu in gpus if driver_mismatch(gpu, driver)}
+    for part in parts:
+        part.update(unsupported)
     whole = {gpu: coverage.combine([part[gpu] for part in parts]) for gpu in gpus if parts}
     return PackageCoverage(path, files, whole)

@@ -5,6 +5,7 @@ import platform
 import time
 from collections.abc import Callable
 
+from evoformer.archs.drivers import driver_mismatch
 from evoformer.archs.gpus import Version
 from evoformer.archs.targets import Target
 from evoformer.build.families import WIDTHS
@@ -15,6 +16,7 @@ from evoformer.errors import DriverError, EvoformerError
 from evoformer.runtime import devices
 from evoformer.runtime.launcher import Launcher
 from evoformer.runtime.manifest import Module, load_manifest, native_dir, read_unit
+from evoformer.runtime.selector import select
 
 # Each width is a file of its own, and the driver takes seconds to compile a file of PTX.
 _PTX_WIDTHS = (32,)
@@ -39,7 +41,7 @@ def examine(announce: Callable[[str], None]) -> NodeReport:
             )
         if _torch_covers(node, gpu) and module:
             start = time.perf_counter()
-            faults = _exercise(gpu, module, announce)
+            faults = _exercise(gpu, announce)
             gpu.seconds, gpu.ok = time.perf_counter() - start, not faults
             node.problems += [f"{_label(gpu)}: {fault}" for fault in faults]
     return node
@@ -54,7 +56,8 @@ def _own_version() -> str | None:
 
 def _find_gpus(node: NodeReport) -> None:
     try:
-        launcher = Launcher(load_manifest(native_dir()))
+        manifest = load_manifest(native_dir())
+        launcher = Launcher(manifest)
         node.driver = launcher.driver_version()
         count = launcher.device_count()
     except EvoformerError as error:
@@ -68,7 +71,11 @@ def _find_gpus(node: NodeReport) -> None:
     for ordinal in range(count):
         try:
             device = devices.device(ordinal)
-            node.gpus.append(GpuReport(ordinal, device.name, device.selection))
+            selection = device.selection
+            if driver_mismatch(device.capability, device.driver):
+                # A job would still try, but this node is outside what NVIDIA supports.
+                selection = select(manifest, device.capability, device.driver)
+            node.gpus.append(GpuReport(ordinal, device.name, selection))
         except DriverError as error:
             node.problems.append(str(error))
 
@@ -103,7 +110,7 @@ def _torch_cure(node: NodeReport, driver: Version) -> str:
     return torch_builds.recommend(capabilities, driver, platform.machine())
 
 
-def _exercise(gpu: GpuReport, module: Module, announce: Callable[[str], None]) -> list[str]:
+def _exercise(gpu: GpuReport, announce: Callable[[str], None]) -> list[str]:
     """Fills in the GPU's checks, and returns its faults."""
     from evoformer.doctor import checks
 
@@ -114,27 +121,36 @@ def _exercise(gpu: GpuReport, module: Module, announce: Callable[[str], None]) -
             f"torch cannot run its own kernels on it ({_summary(error)}). Check with nvidia-smi "
             "that the GPU is healthy and has free memory, then reinstall torch."
         ]
-    is_ptx = Target.from_name(module.target).is_ptx
-    if is_ptx:
-        announce(
-            f"{_label(gpu)} loads PTX, which the driver must compile. The first time, that can "
-            "take minutes."
-        )
+    device = devices.device(gpu.index)
     faults = []
     try:
-        _verify_files(module)
+        device.try_loading()
+        is_ptx = Target.from_name(_module(device).target).is_ptx
+        if is_ptx:
+            announce(
+                f"{_label(gpu)} loads PTX, which the driver must compile. The first time, that "
+                "can take minutes."
+            )
+        _verify_files(_module(device))
         for dtype in checks.LIMITS:
             check = checks.check_dtype(gpu.index, dtype, _PTX_WIDTHS if is_ptx else WIDTHS)
             gpu.checks.append(check)
     except EvoformerError as error:
         faults.append(str(error))
     except Exception as error:  # torch is the one to report a kernel's fault, and it is sticky
-        faults.append(f"{module.target} failed to run ({_summary(error)}). {_SUSPECT_THE_GPU}")
-    if wrong := [f"{check.dtype} ({check.where})" for check in gpu.checks if not check.ok]:
         faults.append(
-            f"{module.target} gives wrong results in {', '.join(wrong)}. {_SUSPECT_THE_GPU}"
+            f"{_module(device).target} failed to run ({_summary(error)}). {_SUSPECT_THE_GPU}"
         )
+    gpu.selection, target = device.selection, _module(device).target
+    if wrong := [f"{check.dtype} ({check.where})" for check in gpu.checks if not check.ok]:
+        faults.append(f"{target} gives wrong results in {', '.join(wrong)}. {_SUSPECT_THE_GPU}")
     return faults
+
+
+def _module(device: devices.Device) -> Module:
+    """Asked anew each time, since a refusal by the driver changes it."""
+    assert device.selection.module
+    return device.selection.module
 
 
 def _verify_files(module: Module) -> None:

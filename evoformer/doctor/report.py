@@ -121,6 +121,8 @@ def _gpu_text(gpu: GpuReport) -> str:
     else:
         lines.append("  NOT COVERED")
     lines += [f"    {target} {reason}" for target, reason in selection.passed_over.items()]
+    if selection.caveat and not gpu.ok:
+        lines.append(f"  {selection.caveat}")
     lines += [
         f"  {check.dtype:<9}{'passed' if check.ok else 'WRONG':<8}"
         f"error {check.error:.1e}, limit {check.limit:.0e}"

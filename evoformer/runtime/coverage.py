@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from evoformer._table import format_table
+from evoformer.archs.drivers import first_driver
 from evoformer.archs.gpus import GPUS, Version
 from evoformer.archs.targets import Target
 from evoformer.runtime.manifest import Manifest
@@ -29,19 +30,19 @@ def describe(selection: Selection) -> dict[str, Any]:
         **dict.fromkeys(("module", "family", "code", "oldest_driver")),
         "passed_over": selection.passed_over,
         "cure": selection.cure,
+        "caveat": selection.caveat,
     }
     if module:
         target = Target.from_name(module.target)
         entry["module"], entry["family"] = module.target, module.family
         entry["code"] = "PTX" if target.is_ptx else "machine code"
-        needs = [target.oldest_driver(module.compiler)]
-        if gpu in GPUS:
-            needs.append(GPUS[gpu].first_cuda)
-        entry["oldest_driver"] = str(max(needs))
+        needs = target.oldest_driver(module.compiler), first_driver(gpu)
+        entry["oldest_driver"] = str(max(filter(None, needs)))
     return entry
 
 
 def format_coverage(selections: Iterable[Selection]) -> str:
+    entries = list(map(describe, selections))
     rows = [
         [
             entry["capability"],
@@ -50,6 +51,7 @@ def format_coverage(selections: Iterable[Selection]) -> str:
             entry["code"] or "",
             f"CUDA {entry['oldest_driver']}" if entry["covered"] else "",
         ]
-        for entry in map(describe, selections)
+        for entry in entries
     ]
-    return format_table(["GPU", "Such as", "Loads", "As", "Oldest driver"], rows)
+    table = format_table(["GPU", "Such as", "Loads", "As", "Oldest driver"], rows)
+    return "\n".join([table, *(f"Note: {entry['caveat']}" for entry in entries if entry["caveat"])])

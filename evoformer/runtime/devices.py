@@ -3,15 +3,21 @@
 import ctypes
 import os
 import threading
+import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
-from evoformer.errors import UnsupportedDeviceError
+from evoformer.errors import DriverError, UnsupportedDeviceError
 from evoformer.runtime import abi
-from evoformer.runtime.launcher import Launcher, failure
+from evoformer.runtime.launcher import Launcher, RefusedImageError, failure
 from evoformer.runtime.manifest import Manifest, Module, load_manifest, native_dir, read_unit
 from evoformer.runtime.selector import select
 
 _STAGING_UNIT = "staging"
+
+_Result = TypeVar("_Result")
 
 _pack_call = abi.CALL.pack
 
@@ -84,35 +90,88 @@ class Device:
         self.driver = launcher.driver_version()
         self.name, self.capability = launcher.describe_device(ordinal)
         forced = os.environ.get("EVOFORMER_TARGET")
-        self.selection = select(manifest, self.capability, self.driver, forced)
+        self._select = partial(
+            select, manifest, self.capability, self.driver, forced, is_visible=True
+        )
+        self.selection = self._select()
+        self._refused: dict[str, str] = {}
+        self._has_passes = False
         self._manifest = manifest
         self._launcher = launcher
-        self._units: dict[str, abi.Unit] = {}
+        self._units: dict[tuple[str, str], abi.Unit] = {}  # by target and name
         self._loading = threading.Lock()
 
     def __str__(self) -> str:
         return f"GPU {self.ordinal} ({self.name})"
 
     def prepare(self, problem: abi.Problem) -> Pass:
-        module = self.selection.module
-        if module is None:
-            raise UnsupportedDeviceError(f"{self}: {self.selection.explain()}")
-        family = abi.Family[module.family.upper()]
         # A copy, so that the caller may reuse its own for another pass.
         problem = abi.Problem.from_buffer_copy(problem)
-        plan = self._launcher.make_plan(family, problem)
-        staging = self._unit(module, family, _STAGING_UNIT)
-        unit = self._unit(module, family, plan.unit.decode())
-        return Pass(self._launcher, str(self), problem, plan, staging, unit)
 
-    def _unit(self, module: Module, family: abi.Family, name: str) -> abi.Unit:
+        def make_pass(module: Module) -> Pass:
+            plan = self._launcher.make_plan(_family(module), problem)
+            staging = self._unit(module, _STAGING_UNIT)
+            unit = self._unit(module, plan.unit.decode())
+            self._has_passes = True
+            return Pass(self._launcher, str(self), problem, plan, staging, unit)
+
+        return self._with_accepted_module(make_pass)
+
+    def try_loading(self) -> None:
+        """Loads one small unit, so that `selection` names a module that the driver accepts."""
+        self._with_accepted_module(lambda module: self._unit(module, _STAGING_UNIT))
+
+    def _with_accepted_module(self, use: Callable[[Module], _Result]) -> _Result:
+        """Tries the modules that fit, best first. A search that finds none is not remembered."""
         with self._loading:
-            if name not in self._units:
-                image = read_unit(self._manifest, module, name)
-                self._units[name] = self._launcher.load_unit(
-                    self.ordinal, family, module.target, name, image
-                )
-            return self._units[name]
+            selection, refused = self.selection, dict(self._refused)
+            if selection.module is None:
+                raise UnsupportedDeviceError(f"{self}: {selection.explain()}")
+            module = first = selection.module
+            while True:
+                try:
+                    result = use(module)
+                    break
+                except RefusedImageError as refusal:
+                    refused[module.target] = refusal.reason
+                    selection = self._select(refused)
+                    module = self._next_module(selection.module, refusal, list(refused))
+            self.selection, self._refused = selection, refused
+        if module is not first:
+            warnings.warn(
+                f"evoformer: the driver refused {first.target} on {self}, which runs "
+                f"{module.target} instead ({refused[first.target]}). To avoid this, rebuild "
+                f"evoformer with {self.capability} in EVOFORMER_ARCHS.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return result
+
+    def _next_module(
+        self, spare: Module | None, refusal: RefusedImageError, refused: list[str]
+    ) -> Module:
+        if spare is None:
+            raise DriverError(
+                f"{refusal} The driver refused every module on offer: {', '.join(refused)}."
+            ) from None
+        if self._has_passes:
+            # Passes are cached, and a backward pass must match the module of its forward pass.
+            raise DriverError(
+                f"{refusal} This process already runs that module. Until then, start it with "
+                f"EVOFORMER_TARGET={spare.target}."
+            ) from None
+        return spare
+
+    def _unit(self, module: Module, name: str) -> abi.Unit:
+        key = module.target, name
+        if key not in self._units:
+            image = read_unit(self._manifest, module, name)
+            self._units[key] = self._launcher.load_unit(self.ordinal, _family(module), *key, image)
+        return self._units[key]
+
+
+def _family(module: Module) -> abi.Family:
+    return abi.Family[module.family.upper()]
 
 
 _lock = threading.Lock()

@@ -1,8 +1,10 @@
 """Chooses the module for a GPU: a pure function of the manifest, the GPU and the driver."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from evoformer.archs.gpus import GPUS, Version
+from evoformer.archs.drivers import driver_mismatch
+from evoformer.archs.gpus import GPUS, Version, is_newer_than_known
 from evoformer.archs.parser import format_targets, parse_targets
 from evoformer.archs.targets import Target
 from evoformer.runtime.manifest import FAMILIES, Manifest, Module
@@ -14,6 +16,7 @@ class Selection:
     module: Module | None
     passed_over: dict[str, str]  # target -> why it lost
     cure: str | None  # set when there is no module
+    caveat: str | None = None  # what the choice does not promise
 
     def explain(self) -> str:
         if self.module:
@@ -29,19 +32,31 @@ def select(
     capability: tuple[int, int],
     driver: tuple[int, int] | None = None,
     forced: str | None = None,
+    refused: Mapping[str, str] | None = None,
+    *,
+    is_visible: bool = False,
 ) -> Selection:
     """`driver` is the newest CUDA that the driver supports, or None to assume a recent one.
 
     `forced` is the value of EVOFORMER_TARGET. It narrows the choice and never widens it.
+    `refused` holds the driver's words for each target that it has turned down.
+    `is_visible` says that the driver shows the GPU, which outweighs our table of drivers.
     """
     gpu = Version(*capability)
     cuda = Version(*driver) if driver else None
     forced = (forced or "").strip().lower()
+    mismatch = None if is_visible else driver_mismatch(gpu, cuda)
 
     obstacles = {module.target: _obstacle(module, gpu, cuda) for module in manifest.modules}
+    for target, words in (refused or {}).items():
+        obstacles[target] = f"was refused by the driver ({words})"
+    if mismatch:
+        otherwise = f"would load, but {mismatch.cause}"
+        obstacles = {target: obstacle or otherwise for target, obstacle in obstacles.items()}
     allowed = [module for module in manifest.modules if forced in ("", module.target)]
     usable = [module for module in allowed if not obstacles[module.target]]
-    chosen = max(usable, key=_preference, default=None)
+    usable.sort(key=lambda module: _preference(module, gpu), reverse=True)
+    chosen = usable[0] if usable else None
 
     if forced:
         otherwise = f"is ruled out by EVOFORMER_TARGET={forced}"
@@ -52,9 +67,13 @@ def select(
         for target, obstacle in obstacles.items()
         if not chosen or target != chosen.target
     }
+    if chosen:
+        return Selection(gpu, chosen, passed_over, None, _caveat(gpu, *usable))
     loadable = [target for target, obstacle in obstacles.items() if not obstacle]
-    cure = None if chosen else _cure(manifest, gpu, cuda, forced, loadable)
-    return Selection(gpu, chosen, passed_over, cure)
+    cure = _cure(manifest, gpu, cuda, forced, loadable)
+    if mismatch and gpu >= min(GPUS):
+        cure = f"{mismatch.cause[0].upper()}{mismatch.cause[1:]}. {mismatch.cure}"
+    return Selection(gpu, None, passed_over, cure)
 
 
 def _obstacle(module: Module, gpu: Version, driver: Version | None) -> str | None:
@@ -67,12 +86,29 @@ def _obstacle(module: Module, gpu: Version, driver: Version | None) -> str | Non
     return None
 
 
-def _preference(module: Module) -> tuple[int, bool, Version, int]:
+def _preference(module: Module, gpu: Version) -> tuple[int, bool, bool, Version, int]:
     # The family comes first: PTX that uses a GPU's own tensor-core instructions beats machine
     # code that uses an older GPU's.
     target = Target.from_name(module.target)
     specificity = ("", "f", "a").index(target.suffix)
-    return FAMILIES.index(module.family), not target.is_ptx, target.capability, specificity
+    family = FAMILIES.index(module.family)
+    return family, not target.is_ptx, target.is_promised_on(gpu), target.capability, specificity
+
+
+def _caveat(gpu: Version, chosen: Module, *spares: Module) -> str | None:
+    if is_newer_than_known(gpu):
+        return (
+            f"{gpu} is newer than any GPU that this version knows. It is judged by the load rules "
+            "alone, and may need a later driver than the one shown."
+        )
+    if Target.from_name(chosen.target).is_promised_on(gpu):
+        return None
+    then = f"{spares[0].target} is tried next" if spares else "no other module fits"
+    return (
+        f"NVIDIA does not promise that {chosen.target} loads on {gpu}, since one of the two is a "
+        f"Jetson. If the driver refuses it, {then}. To be sure, build with {gpu} in "
+        "EVOFORMER_ARCHS."
+    )
 
 
 def _cure(

@@ -53,10 +53,10 @@ def test_ptx_alone_is_a_warning_and_strict_makes_it_an_error(audit):
 )
 def test_ptx_needs_a_driver_as_new_as_its_isa(audit, isa, too_old, enough):
     text = ptx("compute_75", ["k"], isa)
-    refused = audit(text, "--require=8.0", "--driver", too_old)
+    refused = audit(text, "--require=7.5", "--driver", too_old)
     assert refused.status == 1
     assert f"Update the driver to one for CUDA {enough}" in refused.finding("no-code")["message"]
-    assert audit(text, "--require=8.0", "--driver", enough).status == 0
+    assert audit(text, "--require=7.5", "--driver", enough).status == 0
 
 
 def test_machine_code_needs_a_driver_of_its_major_version(audit):
@@ -152,3 +152,20 @@ def test_a_path_without_device_code_among_others_is_a_warning(tmp_path):
     write_tree(tmp_path, {"gpu.so": MIXED, "cpu.so": library()})
     outcome = Outcome(tmp_path / "gpu.so", tmp_path / "cpu.so", "--require=8.0")
     assert (outcome.status, outcome.rules("warning")) == (0, ["no-device-code"])
+
+
+@pytest.mark.parametrize(
+    ("gpu", "good", "bad", "said"),
+    [("V100", "13.0", "13.2", "last driver for 7.0"), ("B300", "12.9", "12.8", "CUDA 12.9 or")],
+)
+def test_code_is_no_use_under_a_driver_that_lacks_the_gpu(audit, gpu, good, bad, said):
+    data = library(fatbin("sm_70", "sm_80", "sm_100"))
+    assert audit(data, f"--require=A100,{gpu}", "--driver", good).status == 0
+    outcome = audit(data, f"--require=A100,{gpu}", "--driver", bad)
+    assert (outcome.status, outcome.covered) == (1, ["8.0"])
+    assert said in outcome.finding("no-code")["message"]
+
+
+def test_a_gpu_newer_than_the_table_is_judged_by_the_load_rules(audit):
+    assert audit(library(fatbin("sm_100")), "--require=10.7").code == {"10.7": "machine code"}
+    assert audit(library(fatbin("sm_120")), "--require=10.7").status == 1

@@ -12,6 +12,7 @@ from evoformer._ops import kernels
 from evoformer.archs.gpus import Version
 from evoformer.cli import main
 from evoformer.doctor import checks, node, torch_builds
+from evoformer.doctor.report import Check
 from evoformer.doctor.torch_builds import installed_torch, parse_build
 from tests.standin.driver import A100, P100, V100, Gpu, Result
 from tests.standin.emulation import emulated
@@ -151,6 +152,35 @@ def test_a_torch_that_does_not_fit(tmp_path, use_torch, doctor, gpu, driver, bui
     with Machine(tmp_path, [gpu], version=driver).active():
         (problem,) = doctor()["problems"]
     assert cause in problem and cure in problem
+
+
+@pytest.mark.parametrize(
+    ("gpu", "driver", "said"),
+    [(V100, 13020, "R580"), (Gpu("B300", (10, 3), 227 << 10, 1), 12080, "CUDA 12.9 or later")],
+)
+def test_a_driver_that_does_not_support_the_gpu(tmp_path, use_torch, doctor, gpu, driver, said):
+    use_torch(parse_build("2.10.0", "12.8", "sm_70 sm_100"))
+    with Machine(tmp_path, [gpu], targets=["sm_70", "sm_100"], version=driver).active():
+        report = doctor()
+    (problem,) = report["problems"]
+    assert said in problem and not report["gpus"][0]["covered"]
+
+
+def test_the_module_that_stands_in_is_the_one_checked(tmp_path, use_torch, doctor, monkeypatch):
+    widths = set()
+
+    def check_dtype(ordinal, name, these):
+        widths.update(these)
+        return Check(name, 0, 1, "")
+
+    monkeypatch.setattr(node, "WIDTHS", (16, 32))
+    monkeypatch.setattr(checks, "check_dtype", check_dtype)
+    with Machine(tmp_path, [Gpu("Orin", (8, 7), 163 << 10, 16)]).active() as machine:
+        machine.refuse("sm_80")
+        with pytest.warns(RuntimeWarning, match="refused sm_80"):
+            (gpu,) = doctor()["gpus"]
+    assert (gpu["ok"], gpu["module"], widths) == (True, "compute_80", {32})
+    assert "refused by the driver" in gpu["passed_over"]["sm_80"]
 
 
 def test_no_x86_wheel_is_recommended_on_arm():

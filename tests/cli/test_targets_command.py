@@ -59,6 +59,48 @@ def test_a_driver_that_loads_nothing_is_a_finding_even_with_no_list(ask):
     assert ask("--driver", "11.8")[0] == 1
 
 
+@pytest.fixture
+def release(tmp_path, monkeypatch):
+    (tmp_path / "release").mkdir()
+    monkeypatch.setenv(
+        "_EVOFORMER_NATIVE_DIR", str(made_up.install("all", tmp_path / "release").directory)
+    )
+
+
+def test_a_gpu_newer_than_the_table_is_judged_by_the_load_rules(ask, release):
+    status, report = ask("10.7;11.1;A100")
+    assert status == 0
+    assert loads(report) == [("8.0", "sm_80"), ("10.7", "sm_100"), ("11.1", "compute_80")]
+    assert "may need a later driver" in report["gpus"][1]["caveat"]
+    assert ask("10.7", "--driver", "12.8")[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("gpu", "good", "bad", "said"),
+    [
+        ("V100", "13.0", "13.2", "The last driver for 7.0 GPUs is R580"),
+        ("P100", "13.0", "13.1", "Keep their nodes on the R580 driver"),
+        ("B300", "12.9", "12.8", "10.3 GPUs need a driver for CUDA 12.9"),
+    ],
+)
+def test_a_driver_that_lacks_the_gpu_does_not_cover_it(ask, release, gpu, good, bad, said):
+    assert ask(gpu, "--driver", good)[0] == 0
+    status, report = ask(gpu, "T4", "--driver", bad)
+    (lost,) = (entry for entry in report["gpus"] if not entry["covered"])
+    assert status == 1
+    assert said in lost["cure"]
+
+
+def test_a_jetson_is_told_what_is_not_promised(ask, capsys):
+    status, report = ask("7.2;8.6;8.7")
+    xavier, desktop, orin = (gpu["caveat"] for gpu in report["gpus"])
+    assert (status, desktop) == (0, None)
+    assert "does not promise that sm_70 loads on 7.2" in xavier and "no other module" in xavier
+    assert "compute_80 is tried next" in orin
+    assert main(["targets", "Orin"]) == 0
+    assert orin in capsys.readouterr().out
+
+
 def test_a_forced_target_is_honoured(ask, monkeypatch):
     monkeypatch.setenv("EVOFORMER_TARGET", "compute_80")
     status, report = ask("7.0;8.0")

@@ -37,6 +37,8 @@ def test_the_release_set(gpu, target):
     ("archs", "gpu", "driver", "target"),
     [
         ("8.0;8.6", (8, 9), None, "sm_86"),
+        ("8.0;8.7", (8, 9), None, "sm_80"),
+        ("8.0;8.7", (8, 7), None, "sm_87"),
         ("8.0;compute_86", (8, 6), None, "sm_80"),
         ("10.0;10.0f;10.0a", (10, 0), None, "sm_100a"),
         ("10.0;10.0f;10.0a", (10, 3), None, "sm_100f"),

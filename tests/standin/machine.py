@@ -78,6 +78,12 @@ class Machine:
         module.units[name] = _write_unit(self.directory, target, name, image)
         manifest.write_manifest(contents)
 
+    def refuse(self, target, *names):
+        """Makes the driver refuse the named units of a module, or else all of them."""
+        family = families.family_of(Target.from_name(target))
+        for name in names or [unit.name for unit in families.UNITS[family]]:
+            self.replace_unit(target, name, driver.image("sm_10", family, name, []))
+
     def _renamed(self, library):
         image = library.read_bytes()
         assert driver.SONAME.encode() in image
