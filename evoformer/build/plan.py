@@ -18,15 +18,12 @@ _FORWARD_PTX = Target(True, Version(8, 0))
 class ModulePlan:
     target: Target
     family: str
+    units: tuple[families.UnitSource, ...]
 
     @property
     def arch(self) -> Target:
         """What NVRTC compiles for. PTX is assembled too, which proves that a driver can."""
         return replace(self.target, is_ptx=False)
-
-    @property
-    def units(self) -> list[families.UnitSource]:
-        return families.UNITS[self.family]
 
 
 def make_plan(requested: Iterable[Target], compiler: DeviceCompiler) -> list[ModulePlan]:
@@ -34,7 +31,10 @@ def make_plan(requested: Iterable[Target], compiler: DeviceCompiler) -> list[Mod
     obstacles = {target: why for target in targets if (why := _obstacle(target, compiler))}
     if obstacles:
         raise BuildError(_refusal(targets, obstacles, compiler))
-    return [ModulePlan(target, families.family_of(target)) for target in targets]
+    return [
+        ModulePlan(target, family, tuple(families.UNITS[family]))
+        for target, family in zip(targets, map(families.family_of, targets), strict=True)
+    ]
 
 
 def _as_numbered_by(compiler: DeviceCompiler, target: Target) -> Target:
