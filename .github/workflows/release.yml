@@ -17,10 +17,23 @@ env:
 jobs:
   test:
     runs-on: ubuntu-24.04
+    env:
+      _EVOFORMER_UNIT_CACHE: ${{ github.workspace }}/build/units
     steps:
       - uses: actions/checkout@v7
         with: { persist-credentials: false }
+      - id: units
+        uses: actions/cache/restore@v6
+        with:
+          path: build/units
+          key: units-test-${{ hashFiles('csrc/**', 'evoformer/build/*.py', 'ci/matrix.toml') }}
+          restore-keys: units-test-
       - run: bash .ci/run
+      - uses: actions/cache/save@v6
+        if: github.ref == 'refs/heads/main' && steps.units.outputs.cache-hit != 'true'
+        with:
+          path: build/units
+          key: ${{ steps.units.outputs.cache-primary-key }}
 
   plan:
     runs-on: ubuntu-24.04
@@ -38,6 +51,8 @@ jobs:
   module:
     needs: plan
     runs-on: ubuntu-24.04
+    env:
+      _EVOFORMER_UNIT_CACHE: ${{ github.workspace }}/build/units
     strategy:
       fail-fast: false
       matrix:
@@ -45,9 +60,22 @@ jobs:
     steps:
       - uses: actions/checkout@v7
         with: { persist-credentials: false }
+      - id: units
+        uses: actions/cache/restore@v6
+        # Any code that ran on main could have written the cache, so a release compiles afresh.
+        if: github.ref_type != 'tag'
+        with:
+          path: build/units
+          key: units-${{ matrix.job }}-${{ hashFiles('csrc/**', 'evoformer/build/*.py', 'ci/matrix.toml') }}
+          restore-keys: units-${{ matrix.job }}-
       - run: ci/matrix module "$TARGET"
         env:
           TARGET: ${{ matrix.target }}
+      - uses: actions/cache/save@v6
+        if: github.ref == 'refs/heads/main' && steps.units.outputs.cache-hit != 'true'
+        with:
+          path: build/units
+          key: ${{ steps.units.outputs.cache-primary-key }}
       - uses: actions/upload-artifact@v7
         with:
           name: module-${{ matrix.job }}
@@ -104,7 +132,11 @@ jobs:
 
   github-release:
     # A site with no GPU runner skips that job. One that has a runner must pass it.
-    if: ${{ github.ref_type == 'tag' && !cancelled() && !failure() && needs.assemble.result == 'success' && needs.gpu.result != 'cancelled' }}
+    # Each result is named, since a job that timed out is neither a failure nor a cancelled run.
+    if: >-
+      !cancelled() && github.ref_type == 'tag'
+      && needs.test.result == 'success' && needs.assemble.result == 'success'
+      && (needs.gpu.result == 'success' || needs.gpu.result == 'skipped' && vars.GPU_RUNNER == '')
     needs: [test, assemble, gpu]
     runs-on: ubuntu-24.04
     permissions:

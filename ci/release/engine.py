@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ci.release import ReleaseError
 from ci.release.matrix import ROOT
+from evoformer.build import unit_cache
 
 _ENGINES = ("podman", "docker")
 
@@ -53,15 +54,21 @@ class Builder:
                 f"this machine cannot run {self.platform}, register qemu or use --cross."
             ) from None
 
-    def run(self, command: Sequence[str], source: Path, work: Path) -> None:
+    def run(
+        self, command: Sequence[str], source: Path, work: Path, use_unit_cache: bool = False
+    ) -> None:
         """Runs in /source, which is read-only. `work` appears as /out."""
+        cache = []
+        if use_unit_cache and (folder := unit_cache.folder()):
+            folder.mkdir(parents=True, exist_ok=True)
+            cache = [f"--volume={folder.resolve()}:/units", f"--env={unit_cache.VARIABLE}=/units"]
         # Docker's root would own the results. Rootless podman's root is already the caller.
         user = [f"--user={os.getuid()}:{os.getgid()}"] if self.engine == "docker" else []
         run(
             [
                 *(self.engine, "run", "--rm", "--network=none", f"--platform={self.platform}"),
                 *("--pull=never", "--security-opt=label=disable", *user),
-                *(f"--volume={source}:/source:ro", f"--volume={work}:/out"),
+                *(f"--volume={source}:/source:ro", f"--volume={work}:/out", *cache),
                 *("--env=HOME=/tmp", f"--env=MAX_JOBS={os.environ.get('MAX_JOBS', '')}"),
                 *(self.image, *command),
             ]

@@ -40,7 +40,7 @@ class Release:
                 "them, or give --archs."
             )
         job = job_name(target)
-        self._compile(f"Module {target}", target, f"modules/{job}", f"cache/{job}")
+        self._compile(f"Module {target}", target, f"modules/{job}", f"cache/{job}", shared=True)
 
     def merge(self) -> None:
         sources = Sources(self._source / "csrc")
@@ -92,7 +92,9 @@ class Release:
 
     def compare(self) -> None:
         wheels = self._wheels()
-        self._compile("One-step build", self._matrix.archs, "one-step", "cache/one-step")
+        # Through the unit cache it would compare the modules with themselves.
+        archs = self._matrix.archs
+        self._compile("One-step build", archs, "one-step", "cache/one-step", shared=False)
         manifest = load_manifest(self._work / "one-step")
         for wheel in wheels:
             count = contents.check_modules(wheel, manifest, "the one-step build")
@@ -116,13 +118,13 @@ class Release:
                 )
         return [wheel for (wheel,) in found.values()]
 
-    def _compile(self, title: str, archs: str, out: str, cache: str) -> None:
+    def _compile(self, title: str, archs: str, out: str, cache: str, shared: bool) -> None:
         source = self._source
         _announce(title)
         _emptied(self._work / out)  # a failed job must not leave an earlier result behind
         build = ["python", "-m", "evoformer", "build", f"--archs={archs}"]
         build += [f"--out=/out/{out}", f"--build-dir=/out/{cache}"]
-        self._builder(self._host).run(build, source, self._work)
+        self._builder(self._host).run(build, source, self._work, use_unit_cache=shared)
 
     def _builder(self, cpu: str) -> Builder:
         if cpu not in self._matrix.cpus:

@@ -19,41 +19,41 @@ MAX_BYTES = 1 << 30
 _ENTRIES = "[0-9a-f]" * 64 + ".unit*"  # also those that a killed build left half written
 
 
+def folder() -> Path | None:
+    return Path(name) if (name := os.environ.get(VARIABLE)) else None
+
+
 def restore(steps: Iterable[Step], build_dir: Path) -> None:
     """Fills in the steps that the build folder lacks and the cache has."""
-    if not (folder := _folder()):
+    if not (cache := folder()):
         return
     restored = sum(
-        _unpack(step, _entry(folder, step), build_dir)
+        _unpack(step, _entry(cache, step), build_dir)
         for step in steps
         if not step.is_done(build_dir)
     )
-    print(f"Unit cache:    {restored} taken from {folder}", flush=True)
+    print(f"Unit cache:    {restored} taken from {cache}", flush=True)
 
 
 def store(steps: Iterable[Step], build_dir: Path) -> None:
     """Adds the steps that are done, and then drops the entries that were used longest ago."""
-    if not (folder := _folder()):
+    if not (cache := folder()):
         return
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        cache.mkdir(parents=True, exist_ok=True)
         for step in steps:
             try:
-                os.utime(_entry(folder, step))
+                os.utime(_entry(cache, step))
             except OSError:
                 if step.is_done(build_dir):
-                    _pack(step, _entry(folder, step), build_dir)
-        _trim(folder)
+                    _pack(step, _entry(cache, step), build_dir)
+        _trim(cache)
     except OSError as error:
         print(f"Cannot add to the unit cache: {error}. Mend or unset {VARIABLE}.", flush=True)
 
 
-def _folder() -> Path | None:
-    return Path(name) if (name := os.environ.get(VARIABLE)) else None
-
-
-def _entry(folder: Path, step: Step) -> Path:
-    return folder / f"{step.key}.unit"
+def _entry(cache: Path, step: Step) -> Path:
+    return cache / f"{step.key}.unit"
 
 
 def _unpack(step: Step, entry: Path, build_dir: Path) -> bool:
@@ -85,9 +85,9 @@ def _pack(step: Step, entry: Path, build_dir: Path) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _trim(folder: Path) -> None:
+def _trim(cache: Path) -> None:
     entries = {}
-    for path in folder.glob(_ENTRIES):
+    for path in cache.glob(_ENTRIES):
         with contextlib.suppress(FileNotFoundError):
             entries[path] = path.stat()
     total = 0
