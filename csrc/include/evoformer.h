@@ -1,7 +1,7 @@
 // The launcher's C ABI. It is private to this package: evoformer/runtime mirrors it with ctypes.
 //
-// Every function returns an evo_status and, on failure, fills the caller's evo_error. None
-// allocates memory, synchronises or exits. All are safe to call from several threads.
+// A function that can fail returns an evo_status and fills the caller's evo_error. None allocates
+// memory, synchronises or exits. All are safe to call from several threads.
 #pragma once
 
 #include <stddef.h>
@@ -35,7 +35,7 @@ typedef enum {
   EVO_F32,
   EVO_F64,      // biases only
   EVO_BOOL,     // mask only: true keeps a key
-  EVO_LENGTHS,  // mask only: one int32 a row, the number of leading keys to keep
+  EVO_LENGTHS,  // mask only: one int32 a row, how many leading keys to keep; 0 gives zeros
 } evo_type;
 
 typedef enum {
@@ -98,6 +98,15 @@ typedef struct {
   char name[120];
 } evo_device;
 
+// A constant's value, a structure's size, or a field's offset or size.
+typedef struct {
+  const char* name;
+  int64_t value;
+} evo_fact;
+
+// All of this header that its mirror relies on, up to a fact with no name.
+EVO_API const evo_fact* evo_abi_facts(void);
+
 // The hash of csrc/include and csrc/common that this launcher was built from.
 EVO_API const char* evo_abi_hash(void);
 
@@ -114,7 +123,8 @@ EVO_API int evo_make_plan(int32_t family, const evo_problem* problem, evo_plan* 
 EVO_API int evo_load_unit(int32_t ordinal, int32_t family, const char* name, const void* image,
                           evo_unit* unit, evo_error* error);
 
-// Queues one pass on the call's stream, in the primary context of the units' device.
+// Queues one pass on the call's stream: in the thread's context if that is on the units' device,
+// and otherwise in that device's primary one.
 EVO_API int evo_run(const evo_call* call, evo_error* error);
 
 #ifdef __cplusplus

@@ -38,6 +38,7 @@ void open_once() {
   EVO_RESOLVE(cuDevicePrimaryCtxRetain);
   EVO_RESOLVE(cuCtxGetCurrent);
   EVO_RESOLVE(cuCtxSetCurrent);
+  EVO_RESOLVE(cuCtxGetDevice);
   EVO_RESOLVE(cuThreadExchangeStreamCaptureMode);
   EVO_RESOLVE(cuModuleLoadDataEx);
   EVO_RESOLVE(cuModuleUnload);
@@ -79,8 +80,6 @@ int check(Result result, const char* doing, evo_error* error) {
 }  // namespace evo
 
 using namespace evo;
-
-const char* evo_abi_hash(void) { return EVO_ABI_HASH; }
 
 int evo_driver_version(int32_t* version, evo_error* error) {
   EVO_TRY(open_driver(error));

@@ -32,6 +32,7 @@ struct Driver {
   Result (*cuDevicePrimaryCtxRetain)(Handle* context, int device);
   Result (*cuCtxGetCurrent)(Handle* context);
   Result (*cuCtxSetCurrent)(Handle context);
+  Result (*cuCtxGetDevice)(int* device);
   Result (*cuThreadExchangeStreamCaptureMode)(int* mode);
   Result (*cuModuleLoadDataEx)(Handle* module, const void* image, unsigned count, int* options,
                                void** values);
@@ -70,14 +71,32 @@ class ContextScope {
   }
 
   int enter(Handle context, evo_error* error) {
-    EVO_TRY(check(driver.cuCtxGetCurrent(&previous_), "reading the thread's context", error));
+    EVO_TRY(check(driver.cuCtxGetCurrent(&previous_), kReading, error));
+    return bind(context, error);
+  }
+
+  // Keeps a context that is on this GPU already. A green one confines the caller's work to some
+  // SMs and has its own default stream, and it runs the kernels that the primary one loaded.
+  int enter_device(int device, Handle primary, evo_error* error) {
+    EVO_TRY(check(driver.cuCtxGetCurrent(&previous_), kReading, error));
+    if (previous_ != primary && previous_ != nullptr) {
+      int current;
+      EVO_TRY(check(driver.cuCtxGetDevice(&current), kReading, error));
+      if (current == device) return EVO_OK;
+    }
+    return bind(primary, error);
+  }
+
+ private:
+  static constexpr const char* kReading = "reading the thread's context";
+
+  int bind(Handle context, evo_error* error) {
     if (previous_ == context) return EVO_OK;
     EVO_TRY(check(driver.cuCtxSetCurrent(context), "binding the GPU's context", error));
     switched_ = true;
     return EVO_OK;
   }
 
- private:
   Handle previous_ = nullptr;
   bool switched_ = false;
 };

@@ -7,7 +7,7 @@ static_assert(static_cast<int>(Type::lengths) == EVO_LENGTHS, "Type must mirror 
 static_assert(static_cast<int>(Family::sm90) == EVO_SM90, "Family must mirror evo_family");
 
 constexpr i64 kLengthLimit = i64{1} << 24;
-constexpr double kGridLimit = 0x1p31;
+constexpr double kTileLimit = 0x1p29;  // so that a grid with a block for each strip is legal
 
 bool is_float(int type) { return type >= EVO_F16 && type <= EVO_F64; }
 
@@ -24,10 +24,10 @@ int check_limits(const evo_problem& p, evo_error* error) {
     return fail(error, EVO_BAD_PROBLEM, "%lld tokens are past the limit of %lld", longest,
                 kLengthLimit - 1);
   }
-  const double strips = round_up<i64>(longest, kStagedTile) / kStrip;
-  if (strips * p.batch * p.rows * p.heads >= kGridLimit) {
+  const double tiles = ceil_div<i64>(longest, kStagedTile);
+  if (tiles * p.batch * p.rows * p.heads >= kTileLimit) {
     return fail(error, EVO_BAD_PROBLEM,
-                "batch * rows * heads * tokens is past the limit of 2^35; split the rows");
+                "batch * rows * heads * ceil(tokens / 64) must be under 2^29; split the rows");
   }
   if (!is_float(p.type) || p.type == EVO_F64 || p.mask_type < 0 || p.mask_type > EVO_LENGTHS ||
       (p.bias_type != EVO_ABSENT && !is_float(p.bias_type)) ||
@@ -57,18 +57,19 @@ bool is_vectorised(const evo_problem& p, Precision precision) {
          all_strides(p, [&](i64 stride) { return stride % chunk == 0; });
 }
 
-// The Hopper kernels always compute a whole group of rows, so most of a group must be there.
+// The Hopper kernels always compute a whole group of rows, so most of a group must be there. Their
+// tensor map of the bias has no axis for the rows.
 bool suits_tma(const evo_problem& p, const Plan& plan) {
   const Variant& variant = plan.variant;
   return variant.family == Family::sm90 && element_bytes(variant.precision) == 2 &&
-         plan.vectorised &&
-         2 * plan.rows_sharing_a_bias(p) > hopper_tiling(variant.width, Pass::forward).rows &&
+         plan.vectorised && !plan.per_row &&
+         2 * p.rows > hopper_tiling(variant.width, Pass::forward).rows &&
          all_strides(p, [](i64 stride) { return stride > 0 && stride < i64{1} << 39; });
 }
 
 bool suits_single(const evo_problem& p, const Plan& plan) {
   return plan.variant.family >= Family::sm80 && element_bytes(plan.variant.precision) == 2 &&
-         plan.rows_sharing_a_bias(p) == 1 && p.bias_type == p.type &&
+         (plan.per_row || p.rows == 1) && p.bias_type == p.type &&
          (p.dbias_type == p.type || p.dbias_type == EVO_ABSENT);
 }
 
@@ -104,7 +105,7 @@ void lay_out_workspace(const evo_problem& p, Plan& plan) {
   const i64 bias_floats = plan.planes * plan.plane_floats();
   for (int side = 0; side < (plan.backward ? 2 : 1); ++side) {
     const i64 zero_strip = i64{kStrip} * (side ? plan.padded_queries : plan.padded_keys);
-    plan.bias[side] = reserve(plan.planes ? bias_floats >> plan.packed_bias : zero_strip);
+    plan.bias[side] = reserve(plan.has_bias ? bias_floats >> plan.packed_bias : zero_strip);
     plan.wild[side] = reserve(bias_floats / (kStagedTile * kStagedTile));
   }
   plan.mask = reserve(p.batch * p.rows * kMaskForms * plan.padded_keys);
@@ -123,7 +124,9 @@ int make_plan(Family family, const evo_problem& p, Plan* out, evo_error* error) 
   Plan plan{};
   plan.variant = choose_variant(family, p);
   plan.backward = p.flags & EVO_BACKWARD;
-  plan.per_row = (p.flags & EVO_BIAS_PER_ROW) && p.bias_type != EVO_ABSENT;
+  plan.has_bias = p.bias_type != EVO_ABSENT;
+  plan.per_row = (p.flags & EVO_BIAS_PER_ROW) && plan.has_bias;
+  plan.exact_maximum = (p.flags & EVO_EXACT_MAXIMUM) && !plan.backward;
   plan.vectorised = is_vectorised(p, plan.variant.precision);
   plan.variant.kind = suits_single(p, plan) ? Kind::single
                       : suits_tma(p, plan)  ? Kind::tma
@@ -133,16 +136,19 @@ int make_plan(Family family, const evo_problem& p, Plan* out, evo_error* error) 
   plan.padded_queries = round_up<i64>(p.queries, kStagedTile);
   plan.padded_keys = round_up<i64>(p.keys, kStagedTile);
   plan.plane_rows = plan.per_row ? p.rows : 1;
-  plan.planes = p.bias_type == EVO_ABSENT ? 0 : p.batch * plan.plane_rows * p.heads;
+  plan.planes = plan.has_bias ? p.batch * plan.plane_rows * p.heads : 0;
   if (static_cast<double>(plan.planes) * plan.plane_floats() >= 0x1p40) {
     return fail(error, EVO_BAD_PROBLEM,
                 "the pair bias is past the limit of 2^40 elements; split the rows or the batch");
   }
   const bool wants_dbias = plan.backward && p.dbias_type != EVO_ABSENT;
   plan.direct_dbias = wants_dbias && plan.variant.single();
-  if (wants_dbias && !plan.direct_dbias) {
+  plan.summed_dbias = wants_dbias && !plan.direct_dbias;
+  if (plan.summed_dbias) {
     plan.ordered = (p.flags & EVO_DETERMINISTIC) && plan.plane_rows < p.rows;
     plan.dbias_copies = plan.ordered ? ordered_copies(p, plan) : 1;
+    // With this many rows, Hopper's key pass lasts long enough.
+    plan.keys_gather_dbias = plan.variant.tma() && p.rows >= 24 * plan.dbias_copies;
   }
   lay_out_workspace(p, plan);
   *out = plan;

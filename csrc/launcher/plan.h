@@ -5,22 +5,32 @@
 
 namespace evo {
 
-struct Plan {
-  Variant variant;
-  bool backward, per_row, vectorised;
-  int padded_queries, padded_keys;
-  i64 plane_rows;     // of the bias, in each batch
-  i64 planes;         // of the bias; 0 when there is none
-  int dbias_copies;   // 0 when the gradient is not wanted, or is direct
-  bool direct_dbias;  // the query pass writes the caller's tensor itself
+// Each choice that changes what a unit's kernels do. A test holds the GPU suite's sweep to every
+// combination that can occur, so a new choice belongs here.
+struct PlanFlags {
+  bool backward;
+  bool has_bias;
+  bool per_row;
+  bool vectorised;
+  bool exact_maximum;
   bool packed_bias;
-  bool ordered;  // each group of a launch sums into a copy of its own
+  bool direct_dbias;       // the query pass writes the caller's tensor itself
+  bool summed_dbias;       // it adds to the workspace, from which the gradient is gathered
+  bool ordered;            // each group of a launch sums into a copy of its own
+  bool keys_gather_dbias;  // the key pass's spare warps gather, which saves a launch
+};
+
+struct Plan : PlanFlags {
+  Variant variant;
+  int padded_queries, padded_keys;
+  i64 plane_rows;    // of the bias, in each batch
+  i64 planes;        // of the bias; 0 when there is none
+  int dbias_copies;  // 0 unless the gradient is summed
 
   // Offsets into the workspace, in bytes. Index 1 is the transposed bias.
   i64 bias[2], wild[2], mask, summaries, dbias, handover, unusual;
   i64 workspace_bytes;
 
-  i64 rows_sharing_a_bias(const evo_problem& problem) const { return per_row ? 1 : problem.rows; }
   i64 plane_floats() const { return i64{padded_queries} * padded_keys; }
 };
 

@@ -28,7 +28,7 @@ class Run {
     EVO_TRY(stage());
     EVO_TRY(attend(Pass::queries));
     EVO_TRY(attend(Pass::keys));
-    if (plan_.dbias_copies == 0 || keys_gather_dbias()) return EVO_OK;
+    if (!plan_.summed_dbias || plan_.keys_gather_dbias) return EVO_OK;
     GatherParams p = gather_params();
     return launch(staging_.kernels[kGatherDbias], p.blocks, kStageThreads, 0, &p);
   }
@@ -46,7 +46,7 @@ class Run {
   // With no bias every stride is 0.
   template <class Planes, class T>
   Planes planes(T* data, i64 plane, i64 inner) const {
-    if (plan_.planes == 0) return {data, 0, 0, 0, 0};
+    if (!plan_.has_bias) return {data, 0, 0, 0, 0};
     const i64 row = plane * problem_.heads;
     return {data, row * plan_.plane_rows, plan_.per_row ? row : 0, plane, inner};
   }
@@ -95,7 +95,7 @@ class Run {
   int heads_staged_together() const {
     const evo_strides& s = problem_.bias;
     const int heads = problem_.bias_type == EVO_F32 ? 4 : 8;
-    const bool together = plan_.planes && problem_.bias_type != EVO_F64 && s.head == 1 &&
+    const bool together = plan_.has_bias && problem_.bias_type != EVO_F64 && s.head == 1 &&
                           (problem_.heads | s.batch | s.row | s.token | s.last) % heads == 0 &&
                           reinterpret_cast<uintptr_t>(call_.bias) % 16 == 0;
     return together ? heads : 1;
@@ -111,9 +111,9 @@ class Run {
     }
     b.staged = staged_bias(transposed);
     b.wild = wild(transposed);
-    b.tiles_down = plan_.planes ? ceil_div(b.down, kStagedTile) : 1;
+    b.tiles_down = plan_.has_bias ? ceil_div(b.down, kStagedTile) : 1;
     b.tiles_across = ceil_div(b.across, kStagedTile);
-    b.blocks = (plan_.planes ? plan_.planes / heads : 1) * b.tiles_down * b.tiles_across;
+    b.blocks = (plan_.has_bias ? plan_.planes / heads : 1) * b.tiles_down * b.tiles_across;
     return b;
   }
 
@@ -127,7 +127,7 @@ class Run {
     p.bias_type = static_cast<Type>(problem_.bias_type);
     p.mask_type = static_cast<Type>(problem_.mask_type);
     p.plane_rows = plan_.plane_rows;
-    p.head_groups = plan_.planes ? problem_.heads / heads : 1;
+    p.head_groups = plan_.has_bias ? problem_.heads / heads : 1;
     p.heads_together = heads > 1;
     p.mask = tensor(call_.mask, problem_.mask);
     p.staged_mask = workspace<float>(plan_.mask);
@@ -153,7 +153,7 @@ class Run {
     p.out = tensor(call_.out, problem.out), p.dout = tensor(call_.dout, problem.dout);
     p.bias = staged_bias(transposed);
     p.wild = wild(transposed);
-    if (plan_.dbias_copies) p.dbias = staged_dbias();
+    if (plan_.summed_dbias) p.dbias = staged_dbias();
     if (plan_.direct_dbias) p.direct_dbias = tensor(call_.dbias, problem.dbias);
     p.dbias_copy = plan_.ordered ? dbias_floats() : 0;
     p.mask = workspace<float>(plan_.mask);
@@ -168,7 +168,7 @@ class Run {
     p.scale = problem.scale;
     p.scale_log2 = problem.scale * 1.44269504088896341;
     p.vectorised = plan_.vectorised;
-    p.exact_maximum = (problem.flags & EVO_EXACT_MAXIMUM) != 0;
+    p.exact_maximum = plan_.exact_maximum;
     return p;
   }
 
@@ -191,7 +191,7 @@ class Run {
     HopperParams hopper{};
     AttentionParams& p = hopper.attention = attention_params(pass);
     if (tma) EVO_TRY(encode_tensor_maps(plan_.variant, pass, &hopper, error_));
-    if (pass == Pass::keys && keys_gather_dbias()) hopper.gather = gather_params();
+    if (pass == Pass::keys && plan_.keys_gather_dbias) hopper.gather = gather_params();
     Grid& grid = p.grid;
     // The query pass covers the padding too, since the key pass reads its handover there.
     const int tokens = pass == Pass::forward   ? p.queries
@@ -201,7 +201,7 @@ class Run {
     const i64 pieces_per_group = problem_.batch * problem_.heads * grid.tiles;
     const bool ordered = plan_.ordered && pass == Pass::queries;
     grid.group_rows = ordered || tma ? tiling.rows : group_rows(tiling, pieces_per_group);
-    const bool cached = plan_.planes == 0 || p.heads * plan_.plane_floats() <= kCachedBiasFloats;
+    const bool cached = !plan_.has_bias || p.heads * plan_.plane_floats() <= kCachedBiasFloats;
     grid.band = cached || plan_.per_row || pieces_per_group * kBand >> 31 ? 1 : kBand;
 
     // Launches follow one another, so each copy of the bias gradient is summed in a fixed order.
@@ -215,12 +215,6 @@ class Run {
                   : launch(kernel, grid.pieces, tiling.threads, tiling.shared_bytes, &p));
     }
     return EVO_OK;
-  }
-
-  // With this many rows, Hopper's key pass lasts long enough for its spare warps to do it.
-  bool keys_gather_dbias() const {
-    return plan_.variant.tma() && plan_.dbias_copies > 0 &&
-           problem_.rows >= 24 * plan_.dbias_copies * plan_.plane_rows;
   }
 
   GatherParams gather_params() const {
@@ -251,9 +245,8 @@ int check_addresses(const evo_call& call, const Plan& plan, evo_error* error) {
   const void* const tensors[] = {call.q,    call.k,  call.v,  call.out,
                                  call.dout, call.dq, call.dk, call.dv};
   bool missing = !call.workspace || (problem.mask_type != EVO_ABSENT && !call.mask) ||
-                 (problem.bias_type != EVO_ABSENT && !call.bias) ||
-                 (plan.backward && !call.statistics) ||
-                 ((plan.dbias_copies || plan.direct_dbias) && !call.dbias);
+                 (plan.has_bias && !call.bias) || (plan.backward && !call.statistics) ||
+                 ((plan.summed_dbias || plan.direct_dbias) && !call.dbias);
   bool misaligned = reinterpret_cast<uintptr_t>(call.workspace) % 16 != 0 ||
                     reinterpret_cast<uintptr_t>(call.statistics) % 8 != 0;
   for (int i = 0; i < (plan.backward ? 8 : 4); ++i) {
@@ -280,7 +273,7 @@ int evo_run(const evo_call* call, evo_error* error) {
   EVO_TRY(check_addresses(*call, plan, error));
 
   ContextScope scope;
-  EVO_TRY(scope.enter(unit.context, error));
+  EVO_TRY(scope.enter_device(unit.device, unit.context, error));
   const Run run(*call, plan, error);
   return plan.backward ? run.backward() : run.forward();
 }

@@ -89,9 +89,8 @@ int evo_load_unit(int32_t ordinal, int32_t family, const char* name, const void*
     return fail(error, EVO_BAD_MODULE, "this launcher knows no unit named '%s'", name);
   }
 
-  int device;
-  EVO_TRY(find_device(ordinal, &device, error));
-  EVO_TRY(check(driver.cuDeviceGetAttribute(&unit.multiprocessors, kMultiprocessors, device),
+  EVO_TRY(find_device(ordinal, &unit.device, error));
+  EVO_TRY(check(driver.cuDeviceGetAttribute(&unit.multiprocessors, kMultiprocessors, unit.device),
                 "describing the GPU", error));
   int version;
   EVO_TRY(evo_driver_version(&version, error));
@@ -99,7 +98,8 @@ int evo_load_unit(int32_t ordinal, int32_t family, const char* name, const void*
   unit.starts_early = unit.variant.tma() && version >= 12030;
   const RelaxedCapture relaxed;
   // Never released: the kernels live as long as the process.
-  EVO_TRY(check(driver.cuDevicePrimaryCtxRetain(&unit.context, device), "opening the GPU", error));
+  EVO_TRY(
+      check(driver.cuDevicePrimaryCtxRetain(&unit.context, unit.device), "opening the GPU", error));
   ContextScope scope;
   EVO_TRY(scope.enter(unit.context, error));
 

@@ -35,7 +35,8 @@ enum StagingKernel { kStage, kGatherDbias };
 
 // What an evo_unit holds.
 struct __attribute__((may_alias)) Unit {
-  Handle context;
+  int device;
+  Handle context;     // the primary one
   Handle kernels[3];  // by Pass, or by StagingKernel
   Variant variant;
   bool staging;

@@ -78,6 +78,7 @@ def forward(
     want_statistics: bool,
 ) -> tuple[Tensor, Tensor | None]:
     ordinal, stream, allocate = place
+    q, k, v, bias, mask = _as_stored(q, k, v, bias, mask)
     at_q, at_k, at_v = q.data_ptr(), k.data_ptr(), v.data_ptr()
     if not (at_q | at_k | at_v) & 15:
         flags |= _ALIGNED
@@ -128,8 +129,14 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
     """Reads every stride again, since a saved-tensor hook may have changed them."""
     ordinal, stream, allocate = place
+    q, k, v, bias, mask = _as_stored(q, k, v, bias, mask)
     at_q, at_k, at_v = q.data_ptr(), k.data_ptr(), v.data_ptr()
     at_out, at_dout, at_statistics = out.data_ptr(), dout.data_ptr(), statistics.data_ptr()
+    of_out, of_dout = out.stride(), dout.stride()
+    # That of a sum, for one, is broadcast. Copying it costs far less than reading it in place.
+    if dout.is_neg() or ((at_dout & 15 or of_dout != of_out) and not _is_read_at_speed(dout)):
+        dout = torch.empty_like(out).copy_(dout)
+        at_dout, of_dout = dout.data_ptr(), dout.stride()
     if at_statistics & 7 or not statistics.is_contiguous():  # they are read in pairs
         statistics = statistics.clone(memory_format=torch.contiguous_format)
         at_statistics = statistics.data_ptr()
@@ -138,7 +145,7 @@ def backward(
     if _is_deterministic():
         flags |= _DETERMINISTIC
     signature = _signature(ordinal, q, k, v, bias, mask, scale, layout, flags)
-    key = (signature, out.stride(), dout.stride(), want_dbias, want_dmask)
+    key = (signature, of_out, of_dout, want_dbias, want_dmask)
     plan = _plans.get(key)
     if plan is None:
         gpu = devices.device(ordinal)
@@ -177,6 +184,28 @@ def backward(
     if plan.needs_sums:
         return dq, dk, dv, _sum_to(dbias, bias), _sum_to(dmask, mask)
     return dq, dk, dv, dbias, dmask
+
+
+def _as_stored(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, mask: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
+    """Copies each lazily negated view, whose memory holds the wrong sign."""
+    return (
+        q.resolve_neg() if q.is_neg() else q,
+        k.resolve_neg() if k.is_neg() else k,
+        v.resolve_neg() if v.is_neg() else v,
+        bias.resolve_neg() if bias is not None and bias.is_neg() else bias,
+        mask.resolve_neg() if mask is not None and mask.is_neg() else mask,
+    )
+
+
+def _is_read_at_speed(tensor: Tensor) -> bool:
+    """Whether its layout allows both vector loads and TMA."""
+    *steps, last = tensor.stride()
+    chunk = 16 // tensor.element_size()
+    pairs = zip(tensor.shape, steps, strict=False)
+    is_aligned = all(size == 1 or (step > 0 and step % chunk == 0) for size, step in pairs)
+    return is_aligned and last == 1 and tensor.data_ptr() % 16 == 0
 
 
 def _signature(

@@ -23,7 +23,7 @@ from evoformer.runtime.devices import Device, Pass
 
 WORKSPACE_ALIGNMENT = 128
 MAX_LENGTH = 2**24 - 1
-MAX_TILES = 2**31 - 1
+MAX_TILES = 2**29 - 1
 
 _TYPES = {
     torch.float16: Type.F16,
@@ -133,10 +133,10 @@ def _check(inputs: dict[str, Tensor | None], layout: Layout) -> tuple[Tensor, Ge
             f"a row has {length} tokens, and the limit is {MAX_LENGTH}. "
             "Check that the axes of q, k and v are in the right order."
         )
-    tiles = math.prod(geometry.logits[:-2]) * -(-length // 16)
+    tiles = math.prod(geometry.logits[:-2]) * -(-length // 64)
     if tiles > MAX_TILES:
         raise ValueError(
-            f"batch x rows x heads x ceil(length / 16) is {tiles}, and the limit is {MAX_TILES}. "
+            f"batch x rows x heads x ceil(length / 64) is {tiles}, and the limit is {MAX_TILES}. "
             "Split the call over its rows."
         )
     return q, geometry

@@ -161,6 +161,8 @@ class _Call:
                 logits.add_(_narrow(self.part(addend, block), self.dtype))
         if (dropped := self.dropped(block)) is not None:
             logits.masked_fill_(dropped, MASKED_LOGIT)
+        if self.mask is not None and self.mask.dtype == torch.int32:
+            logits.masked_fill_(self.part(self.mask, block) <= 0, -math.inf)
         maximum = logits.amax(-1, keepdim=True)
         # A query with no key to attend to gets weights of 0, not NaN.
         is_empty = maximum == -math.inf

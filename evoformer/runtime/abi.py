@@ -83,6 +83,10 @@ class Device(ctypes.Structure):
     _fields_ = (("major", ctypes.c_int32), ("minor", ctypes.c_int32), ("name", ctypes.c_char * 120))
 
 
+class Fact(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char_p), ("value", ctypes.c_int64))
+
+
 CALL_FIELDS = (
     *("problem", "staging", "unit", "stream", "workspace"),
     *("q", "k", "v", "mask", "bias", "out", "statistics"),
@@ -91,3 +95,23 @@ CALL_FIELDS = (
 
 # evo_call. One pack is several times cheaper than filling a ctypes structure.
 CALL = struct.Struct(f"{len(CALL_FIELDS)}P")
+
+
+class Call(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_void_p) for name in CALL_FIELDS)
+
+
+ENUMS = Status, Family, Type, Flag
+STRUCTURES = Error, Strides, Problem, Plan, Unit, Device, Call
+
+
+def facts() -> dict[str, int]:
+    """What this mirror takes for granted, by the C expression that gives each value."""
+    found = {f"EVO_{member.name}": int(member) for kind in ENUMS for member in kind}
+    for structure in STRUCTURES:
+        name = f"evo_{structure.__name__.lower()}"
+        found[f"sizeof({name})"] = ctypes.sizeof(structure)
+        for field, *_ in structure._fields_:
+            found[f"offsetof({name}, {field})"] = getattr(structure, field).offset
+            found[f"sizeof({name}::{field})"] = getattr(structure, field).size
+    return found

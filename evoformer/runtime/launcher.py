@@ -1,6 +1,7 @@
 """Opens libevoformer.so, and turns its statuses into exceptions."""
 
 import ctypes
+import itertools
 from pathlib import Path
 
 from evoformer.archs.gpus import Version
@@ -37,6 +38,8 @@ _CURES = {
     221: "The driver's PTX compiler, libnvidia-ptxjitcompiler.so.1, is missing. Install it, or "
     "rebuild evoformer with this GPU in EVOFORMER_ARCHS.",
     222: "Update the NVIDIA driver, or rebuild evoformer with this GPU in EVOFORMER_ARCHS.",
+    400: "The thread's CUDA context may be another library's own, as after `import "
+    "pycuda.autoinit`. Call evoformer in the GPU's primary context or a green one.",
     **dict.fromkeys((700, 710, 714, 715, 716, 717, 718, 719), _EARLIER_FAULT),
     **dict.fromkeys(
         (803, 804),
@@ -82,6 +85,11 @@ class Launcher:
                 f"{path} and the modules beside it come from different builds: its ABI hash is "
                 f"{abi_hash}, and theirs is {manifest.abi_hash}. {_REINSTALL}"
             )
+        if difference := _first_difference(self._library):
+            raise InstallationError(
+                f"{path} was built for another version of evoformer's Python code: {difference}. "
+                "Reinstall evoformer, or in a source tree run `pip install -e .` again."
+            )
         # Takes a packed abi.CALL and a reference to an abi.Error. It has no argtypes, since
         # checking them would cost more than the call.
         self.run = self._library.evo_run
@@ -122,6 +130,19 @@ class Launcher:
         error = abi.Error()
         if status := getattr(self._library, function)(*arguments, ctypes.byref(error)):
             raise failure(status, error, attempt)
+
+
+def _first_difference(library: ctypes.CDLL) -> str | None:
+    """Where the library's idea of the ABI is not ours, as in a stale editable install."""
+    if not hasattr(library, "evo_abi_facts"):
+        return "it does not describe its ABI"
+    library.evo_abi_facts.restype = ctypes.POINTER(abi.Fact)
+    listed = itertools.takewhile(lambda fact: fact.name, library.evo_abi_facts())
+    theirs, ours = {fact.name.decode(): fact.value for fact in listed}, abi.facts()
+    for name in sorted(theirs.keys() | ours.keys()):
+        if theirs.get(name) != ours.get(name):
+            return f"{name} is {theirs.get(name, 'absent')} in it, not {ours.get(name, 'absent')}"
+    return None
 
 
 def _open(path: Path) -> ctypes.CDLL:

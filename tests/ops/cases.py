@@ -116,6 +116,8 @@ def arrange(tensor, layout):
             return blank(*outer, last + 3)[..., :last].copy_(tensor)
         case "packed":  # one third of a fused projection
             return blank(*outer[:-1], 3, outer[-1], last)[..., 1, :, :].copy_(tensor)
+        case "negated":  # lazily, as the imaginary part of a conjugate is
+            return torch._neg_view(-tensor)
     raise ValueError(layout)
 
 
@@ -129,8 +131,13 @@ def via_deepspeed(q, k, v, bias, mask, scale):
 
 
 def via_triangle(q, k, v, bias, mask, scale):
+    """An int32 mask holds each row's length."""
     q, k, v = [t.transpose(-2, -3) for t in (q, k, v)]
-    return evoformer.triangle_attention(q, k, v, bias, mask, scale).transpose(-2, -3)
+    if mask is not None and mask.dtype == torch.int32:
+        out = evoformer.triangle_attention(q, k, v, bias, scale=scale, kv_lengths=mask)
+    else:
+        out = evoformer.triangle_attention(q, k, v, bias, mask, scale)
+    return out.transpose(-2, -3)
 
 
 def run(case, call=via_attention, layouts=None, wanted=USUAL_GRADIENTS):

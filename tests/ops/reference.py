@@ -3,7 +3,8 @@
 The truth is plain attention in float64, differentiated by autograd. A result may be twice as far
 from it as plain PyTorch is in the same dtype. On a few elements PyTorch's error can be zero by
 luck, so the rule adds a floor: the first-order effect of rounding, once each, the values that any
-fused kernel must round. Nothing in the floor comes from the result under test.
+fused kernel must round. Nothing in the floor comes from the result under test. Each row and head is
+judged by itself, since one that is wrong can hide among larger ones.
 """
 
 import math
@@ -26,6 +27,8 @@ UNDERFLOW = {F16: 2**-24, BF16: 2**-126, F32: 2**-126, F64: 2**-126}
 # squares with a probability below 1e-10.
 OUTLIER = 4
 
+_ADDENDS = {"dbias", "dmask"}
+
 
 def check(backend, case, call=via_attention, layouts=None, wanted=USUAL_GRADIENTS, tf32=False):
     """Runs a case forward and backward, asserts the rule, and returns the results on the CPU."""
@@ -47,15 +50,35 @@ def assert_right(got, case, tf32=False):
         assert (result.shape, result.dtype) == (like.shape, like.dtype), name
         error = (result.to(like.device) - truth[name]).abs()
         theirs, floor = (pytorch[name] - truth[name]).abs(), floors[name]
-        allowed = 2 * theirs.max() + OUTLIER * floor
-        allowed_norm = 2 * theirs.norm() + floor.norm() + OUTLIER * floor.max()
-        wrong = ~(error <= allowed)
-        assert allowed_norm.isfinite(), f"the reference for {name} is not finite"
-        assert not wrong.any(), _describe(name, wrong, result, truth[name], allowed)
-        assert error.norm() <= allowed_norm, (
-            f"{name}: L2 error {error.norm():.3g}, allowed {allowed_norm:.3g}, "
-            f"PyTorch's {theirs.norm():.3g}, of {truth[name].norm():.3g}"
-        )
+        within = (-2, -1)[max(2 - result.dim(), 0) :] if name in _ADDENDS else (-3, -1)
+        allowed = 2 * theirs.amax(within, keepdim=True) + OUTLIER * floor
+        assert allowed.isfinite().all(), f"the reference for {name} is not finite"
+        _assert_within(name, error, allowed)
+        for axes in (within, tuple(range(result.dim()))):
+            error_norm, their_norm, floor_norm = (
+                t.square().sum(axes).sqrt() for t in (error, theirs, floor)
+            )
+            allowed = 2 * their_norm + floor_norm + OUTLIER * floor.amax(axes)
+            _assert_within(f"the L2 norm of {name} over axes {axes}", error_norm, allowed)
+
+
+def assert_right_statistics(log_sum_exp, maximum, case, tf32=False):
+    """For what `return_aux` adds."""
+    wide = _widened(case.to("cpu"))
+    logits = logits_of(wide.q, wide.k, wide.bias, wide.mask, case.scale)
+    of_logits = OUTLIER * (_logit_floors(wide, tf32) + ROUNDING[F32] * logits.abs())
+    allowed = of_logits.where(logits >= logits.amax(-1, keepdim=True) - 30, 0).amax(-1)
+    # The sum may be of weights that were rounded as the second product takes them.
+    of_sum = OUTLIER * (TF32_ROUNDING if tf32 else ROUNDING[case.q.dtype])
+    for name, result, truth, room in [
+        ("the maximum", maximum, logits.amax(-1), allowed),
+        ("the log-sum-exp", log_sum_exp, logits.logsumexp(-1), allowed + of_sum),
+    ]:
+        if wide.mask is not None and wide.mask.dtype == torch.int32:
+            has_no_keys = wide.mask[..., 0] <= 0
+            truth, room = truth.masked_fill(has_no_keys, 0), room.masked_fill(has_no_keys, 0)
+        assert (result.shape, result.dtype) == (truth.shape, F32), name
+        _assert_within(name, (result.cpu() - truth).abs(), room)
 
 
 def assert_same_bits(first, second):
@@ -85,6 +108,9 @@ def logits_of(q, k, bias, mask, scale, softmax_dtype=F32):
         logits = logits + (level - logits.detach()).where(is_absorbed, 0)
     if mask is not None and mask.dtype == torch.bool:
         logits = logits.masked_fill(~mask, -1e9)
+    if mask is not None and mask.dtype == torch.int32:  # each row's length
+        logits = logits.masked_fill(torch.arange(k.shape[-3], device=k.device) >= mask, -1e9)
+        logits = logits.masked_fill(mask <= 0, -math.inf)
     return logits
 
 
@@ -92,41 +118,29 @@ def rounding_floors(case, truth, tf32):
     """For each element of each result, the root sum of squares of its rounding errors."""
     dtype, wide = case.q.dtype, _widened(case)
     rounding = TF32_ROUNDING if tf32 else ROUNDING[dtype]
-    product_rounding = TF32_ROUNDING if tf32 else ROUNDING[F32]
-    scale = abs(case.q.shape[-1] ** -0.5 if case.scale is None else case.scale)
+    scale = _scale_size(case)
     q, k, v, dout, out = (
         t.transpose(-2, -3) for t in (wide.q, wide.k, wide.v, wide.dout, truth["out"])
     )
-
-    def through(errors, factors):
-        return (errors.square() @ factors.square()).sqrt()
-
-    def of_product(left, right):
-        return product_rounding * (through(left, right.mT) + (left @ right.mT).abs())
-
-    of_logits = scale * of_product(q, k)
-    for addend in (wide.mask, wide.bias):
-        if addend is not None and addend.is_floating_point():
-            of_logits += ROUNDING[F32] * addend.abs().where(addend > ABSORBING, 0)
     weights = _softmax(logits_of(wide.q, wide.k, wide.bias, wide.mask, case.scale))
-    of_weights = weights * (rounding + of_logits)
+    of_weights = weights * (rounding + _logit_floors(wide, tf32))
     of_total = of_weights.norm(dim=-1, keepdim=True)
     of_weights += weights * of_total + UNDERFLOW[dtype]
-    of_out = through(of_weights, v) + (rounding + of_total) * out.abs()
+    of_out = _through(of_weights, v) + (rounding + of_total) * out.abs()
 
     # Delta comes from the rounded output, so all of a query's keys share its error.
     delta = (dout * out).sum(-1, keepdim=True)
     of_delta = (dout * of_out).norm(dim=-1, keepdim=True)
     of_dlogits = of_weights * (dout @ v.mT - delta).abs() + UNDERFLOW[dtype]
-    of_dlogits += weights * (of_product(dout, v) + of_delta)
+    of_dlogits += weights * (_product_floors(dout, v, tf32) + of_delta)
     floors = {
         "out": of_out,
-        "dq": scale * (through(of_dlogits, k) + of_delta * (weights @ k).abs()),
-        "dk": scale * through(of_dlogits.mT, q),
-        "dv": through(of_weights.mT, dout),
+        "dq": scale * (_through(of_dlogits, k) + of_delta * (weights @ k).abs()),
+        "dk": scale * _through(of_dlogits.mT, q),
+        "dv": _through(of_weights.mT, dout),
     }
     floors = {name: floor.transpose(-2, -3) for name, floor in floors.items()}
-    for name in truth.keys() & {"dbias", "dmask"}:
+    for name in truth.keys() & _ADDENDS:
         shape = truth[name].shape
         terms = of_dlogits if shape and shape[-1] > 1 else of_dlogits.sum(-1, keepdim=True)
         floors[name] = terms.square().sum_to_size(shape).sqrt()
@@ -135,6 +149,28 @@ def rounding_floors(case, truth, tf32):
         last = max(rounding, ROUNDING[stored]) * result.abs() + UNDERFLOW[stored]
         floors[name] = floors[name] + last
     return floors
+
+
+def _through(errors, factors):
+    return (errors.square() @ factors.square()).sqrt()
+
+
+def _product_floors(left, right, tf32):
+    rounding = TF32_ROUNDING if tf32 else ROUNDING[F32]
+    return rounding * (_through(left, right.mT) + (left @ right.mT).abs())
+
+
+def _logit_floors(wide, tf32):
+    q, k = wide.q.transpose(-2, -3), wide.k.transpose(-2, -3)
+    floors = _scale_size(wide) * _product_floors(q, k, tf32)
+    for addend in (wide.mask, wide.bias):
+        if addend is not None and addend.is_floating_point():
+            floors += ROUNDING[F32] * addend.abs().where(addend > ABSORBING, 0)
+    return floors
+
+
+def _scale_size(case):
+    return abs(case.q.shape[-1] ** -0.5 if case.scale is None else case.scale)
 
 
 def _widened(case):
@@ -155,11 +191,12 @@ def _product(left, right):
     return (left.float() @ right.float()).to(left.dtype)
 
 
-def _describe(name, wrong, result, truth, allowed):
-    where = wrong.nonzero()
-    first = tuple(where[0].tolist())
-    return (
-        f"{name} {list(wrong.shape)}: {len(where)} wrong elements, within "
-        f"{where.amin(0).tolist()} to {where.amax(0).tolist()}. At {list(first)} it is "
-        f"{result[first]:.6g}, not {truth[first]:.6g} +- {allowed[first]:.3g}"
-    )
+def _assert_within(name, error, allowed):
+    where = (~(error <= allowed)).nonzero()
+    if len(where):
+        first = tuple(where[0].tolist())
+        raise AssertionError(
+            f"{name}: {len(where)} of {list(error.shape)} are wrong, within "
+            f"{where.amin(0).tolist()} to {where.amax(0).tolist()}. At {list(first)} the error is "
+            f"{error[first]:.3g}, and {allowed[first]:.3g} is allowed"
+        )

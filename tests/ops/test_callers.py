@@ -19,7 +19,7 @@ from tests.ops.cases import (
     via_deepspeed,
     via_triangle,
 )
-from tests.ops.reference import assert_same_bits, check, logits_of
+from tests.ops.reference import assert_right_statistics, assert_same_bits, check, logits_of
 
 
 def _heads_first(case):
@@ -115,7 +115,7 @@ def test_triangle_reads_any_mask_as_bool(one_family, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=label)
 def test_kv_lengths_is_a_mask_of_leading_keys(backend, dtype):
-    lengths = [70, 0, 1, 64, 33, 1000, -5]
+    lengths = [70, 2, 1, 64, 33, 1000, 65]
     case = draw(7, 9, 1, keys=70).masked(spans(70, *((0, n) for n in lengths)), "bool")
 
     def call(q, k, v, bias, mask, scale):
@@ -125,6 +125,20 @@ def test_kv_lengths_is_a_mask_of_leading_keys(backend, dtype):
         return out.transpose(2, 3)
 
     check(backend, case, call)
+
+
+@pytest.mark.parametrize("lengths", [(70, 0, 9, -5, 70), (0, 0, 0, 0, 0)], ids=label)
+def test_a_row_of_length_zero_gives_zeros(backend, lengths):
+    lengths = torch.tensor(lengths, dtype=torch.int32)
+    case = draw(5, 9, keys=70).but(mask=lengths.view(1, 5, 1, 1, 1))
+    got = check(backend, case, via_triangle)
+    case = case.to(backend.device)
+    _, *statistics = evoformer.triangle_attention(
+        *_heads_first(case), case.bias, return_aux=True, kv_lengths=case.mask
+    )
+    assert_right_statistics(*statistics, case)
+    for result in (got["out"], got["dq"], got["dk"], got["dv"], *statistics):
+        assert not result.cpu()[:, lengths <= 0].any()
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=label)

@@ -36,6 +36,26 @@ def test_a_side_stream(cuda):
     assert_right(got, fresh)
 
 
+def test_a_green_context(cuda):
+    """Its default stream is not the primary context's, where a launch would read stale inputs."""
+    contexts = pytest.importorskip("torch.cuda.green_contexts")
+    if not contexts.SUPPORTED:
+        pytest.skip("this torch was built without green contexts")
+    case, fresh = draw(40, 140, seed=1).to("cuda"), draw(40, 140, seed=2).to("cuda")
+    green = contexts.GreenContext.create(16, 0)
+    torch.cuda.synchronize()
+    green.set_context()
+    try:
+        run(case)
+        torch.cuda._sleep(100_000_000)
+        _overwrite(case, fresh)
+        got = run(case)
+        torch.cuda.synchronize()
+    finally:
+        green.pop_context()
+    assert_right(got, fresh)
+
+
 def test_two_streams_at_once(cuda):
     cases = [draw(40, 70, seed=seed).to("cuda") for seed in (1, 2)]
     streams = [torch.cuda.Stream() for _ in cases]

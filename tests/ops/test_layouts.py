@@ -20,7 +20,7 @@ from tests.ops.cases import (
     spans,
     via_attention,
 )
-from tests.ops.reference import check
+from tests.ops.reference import assert_right, check
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=label)
@@ -31,10 +31,19 @@ def test_every_tensor_in_one_layout(backend, layout, dtype):
     assert got["out"].is_contiguous()
 
 
-@pytest.mark.parametrize("layout", ["heads first", "odd offset", "gaps", "packed"])
+@pytest.mark.parametrize("layout", ["heads first", "odd offset", "gaps", "packed", "negated"])
 @pytest.mark.parametrize("name", [*INPUTS, "dout"])
 def test_one_tensor_unlike_the_others(one_family, name, layout):
     check(one_family, draw(3, 18), layouts={name: layout})
+
+
+@pytest.mark.parametrize("name", [*INPUTS, "dout"])
+def test_the_imaginary_part_of_a_conjugate(one_family, name):
+    case = draw(dtype=F32, mask="-1e4").to(one_family.device)
+    tensor = getattr(case, name)
+    view = torch.complex(tensor, -tensor).conj().imag
+    assert view.is_neg()
+    assert_right(run(case.but(**{name: view}), wanted=INPUTS), case)
 
 
 @pytest.mark.parametrize("layout", ["heads first", "packed", "odd offset"])
@@ -96,10 +105,11 @@ def test_a_bias_that_broadcasts(backend, shape):
     check(backend, case.but(bias=normal(shape, F16, 5)))
 
 
-@pytest.mark.parametrize("width", [16, 32, 64])
-def test_a_bias_for_each_row_across_blocks(fast_backend, width):
+@pytest.mark.parametrize("bias_dtype", [BF16, F32], ids=label)
+@pytest.mark.parametrize("width", [16, 32, 64, 128])
+def test_a_bias_for_each_row_across_blocks(fast_backend, width, bias_dtype):
     case = draw(5, 140, 2, width)
-    check(fast_backend, case.but(bias=normal((1, 5, 2, 140, 140), BF16, 5)))
+    check(fast_backend, case.but(bias=normal((1, 5, 2, 140, 140), bias_dtype, 5)))
 
 
 @pytest.mark.parametrize("shared", [0, 1])

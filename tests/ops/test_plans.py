@@ -55,7 +55,7 @@ def gpu(monkeypatch):
 
 @pytest.mark.parametrize("call", [via_attention, via_triangle])
 @pytest.mark.parametrize("layout", ["contiguous", "heads first", "packed", "odd offset", "gaps"])
-def test_nothing_is_copied(gpu, call, layout):
+def test_no_input_is_copied(gpu, call, layout):
     case = draw(mask="bool", batch=(2, 2))
     case = case.but(**{name: arrange(t, layout) for name, t in case.tensors().items()})
     run(case, call)
@@ -63,7 +63,18 @@ def test_nothing_is_copied(gpu, call, layout):
     for launch in (forward, backward):
         assert (launch.stream, launch.workspace % 128, launch.problem.batch) == (STREAM, 0, 4)
         assert all(getattr(launch, name) == getattr(case, name).data_ptr() for name in INPUTS)
-    assert backward.dout == case.dout.data_ptr()
+    assert (backward.dout == case.dout.data_ptr()) == (layout not in ("odd offset", "gaps"))
+
+
+@pytest.mark.parametrize("axes", [(1,), (2,), (4,), (0, 1, 2, 3, 4)], ids=str)
+def test_the_gradient_of_a_sum_reaches_the_launcher_like_any_other(gpu, axes):
+    case = draw()
+    run(case)
+    out = evoformer.attention(case.q.requires_grad_(), case.k, case.v, case.bias, case.mask)
+    total = out.sum(axes)
+    total.backward(torch.ones_like(total))
+    dense, summed = gpu.launches[1].problem, gpu.launches[3].problem
+    assert (bytes(summed.dout), summed.flags) == (bytes(dense.dout), dense.flags)
 
 
 @pytest.mark.parametrize("rank", [4, 5, 6])
@@ -102,7 +113,8 @@ def test_each_gpu_has_its_own_plans(gpu, monkeypatch):
 def test_the_aligned_flag_is_truthful(gpu, name):
     run(draw())
     run(draw(), layouts={name: "odd offset"})
-    assert gpu.have(Flag.ALIGNED) == [True, True, name not in "qkv", name in ("bias", "mask")]
+    assert gpu.have(Flag.ALIGNED) == [True, True, name not in "qkv", name not in "qkv"]
+    assert gpu.launches[3].dout % 16 == 0
 
 
 def test_the_aligned_flag_covers_every_launch_of_a_loop(gpu):
@@ -161,7 +173,7 @@ def test_float64_is_refused(gpu):
 
 @pytest.mark.parametrize(
     ("shape", "message"),
-    [((1, 2**24, 1, 8), "16777216 tokens"), ((2**20, 2**10, 32, 8), "Split the call")],
+    [((1, 2**24, 1, 8), "16777216 tokens"), ((2**20, 1, 2**9, 8), "Split the call")],
 )
 def test_sizes_past_the_limits_are_refused_before_any_allocation(gpu, shape, message):
     q = torch.zeros(8).expand(shape)

@@ -27,6 +27,16 @@ def test_outputs_that_leave_the_range_before_they_are_normalised(one_family, lev
     check(one_family, case.but(v=case.v * size), wanted=())
 
 
+@pytest.mark.parametrize("drop", [13, 14.8, 16])
+@pytest.mark.parametrize("top", [-2.7, -1, 0.1])
+def test_a_long_light_tail_is_not_lost_to_float16s_underflow(fast_backend, top, drop):
+    case = draw(9, 64, keys=4096, dtype=F16, mask=None)
+    bias = torch.full((1, 1, 2, 64, 4096), top - drop, dtype=F32)
+    bias[..., 0] = top
+    v = (case.v + 1).index_fill(2, torch.tensor([0]), 0)
+    check(fast_backend, case.but(q=case.q * 0, v=v, bias=bias))
+
+
 @pytest.mark.parametrize("depth", [70, 270, 280, 1e4])
 def test_a_masked_key_that_its_logit_lifts_back(one_family, depth):
     mask = torch.zeros(1, 3, 1, 1, 21)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.ops.cases import DTYPES, F32, INPUTS, draw, label, run, spans
-from tests.ops.reference import assert_right, exact, plain
+from tests.ops.reference import assert_right, assert_right_statistics, exact, logits_of, plain
 
 RESULTS = ("out", "dq", "dk", "dv", "dbias", "dmask")
 
@@ -26,6 +26,28 @@ def test_a_small_fault_is_refused(dtype, name, fault):
         result.view(-1)[7] += math.nan if fault == "nan" else size * result.abs().max()
     with pytest.raises(AssertionError, match=name):
         assert_right(got, case)
+
+
+@pytest.mark.parametrize("name", RESULTS[:4])
+def test_a_wrong_head_of_one_row_cannot_hide_among_larger_ones(name):
+    case = draw(rows=9, queries=40)
+    for tensor in (case.v, case.dout):
+        tensor[:, 4, :, 1] /= 1024
+    got = run(case, plain)
+    got[name][:, 4, :, 1] *= 1.1
+    with pytest.raises(AssertionError, match=name):
+        assert_right(got, case)
+
+
+@pytest.mark.parametrize("wrong", [0, 1], ids=["log-sum-exp", "maximum"])
+def test_a_small_fault_in_the_statistics_is_refused(wrong):
+    case = draw(dtype=F32, mask="bool")
+    logits = logits_of(case.q, case.k, case.bias, case.mask, None)
+    statistics = [logits.logsumexp(-1), logits.amax(-1)]
+    assert_right_statistics(*statistics, case)
+    statistics[wrong][0, 1, 1, 7] += 1e-4
+    with pytest.raises(AssertionError, match="1 of"):
+        assert_right_statistics(*statistics, case)
 
 
 def test_one_lost_key_in_one_row_is_refused():

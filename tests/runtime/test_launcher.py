@@ -5,12 +5,24 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from evoformer._ops.plans import MAX_TILES
 from evoformer.archs.gpus import GPUS
 from evoformer.build.families import UNITS
 from evoformer.errors import DriverError
 from evoformer.runtime import devices
 from evoformer.runtime.abi import Flag, Type
-from tests.standin.driver import A10, A100, H100, P100, T4, V100, Result, context_of
+from tests.standin.driver import (
+    A10,
+    A100,
+    GREEN,
+    H100,
+    P100,
+    SEPARATE,
+    T4,
+    V100,
+    Result,
+    context_of,
+)
 from tests.standin.problems import STREAM, backward_problem, problem, run
 
 
@@ -119,6 +131,23 @@ def test_a_thread_gets_its_own_context_back(boot, own, failing):
     assert (driver.thread.context, driver.thread.capture_mode) == (own, 0)
 
 
+@pytest.mark.parametrize("ordinal", [0, 1], ids=["another GPU's", "its own"])
+def test_a_pass_runs_in_its_gpus_green_context_if_that_is_current(boot, ordinal):
+    driver = boot([V100, A100]).driver
+    green = driver.thread.context = context_of(ordinal, GREEN)
+    run(devices.device(1).prepare(backward_problem()))
+    assert {launch.context for launch in driver.launches} == {green if ordinal else context_of(1)}
+    assert driver.thread.context == green
+
+
+def test_a_context_that_shares_nothing_with_the_primary_one_is_refused(boot):
+    driver = boot([A100]).driver
+    driver.thread.context = context_of(0, SEPARATE)
+    with pytest.raises(DriverError, match="primary context or a green one"):
+        run(devices.device(0).prepare(problem()))
+    assert not driver.launches
+
+
 def test_a_fresh_thread_runs_a_pass_that_another_prepared(boot):
     driver = boot([A100]).driver
     prepared = devices.device(0).prepare(problem())
@@ -178,6 +207,7 @@ def test_a_failed_launch_raises_and_stops_the_pass(boot, result, cure):
         ({"keys": 2**24}, "tokens are past the limit"),
         ({"queries": 2**40}, "tokens are past the limit"),
         ({"rows": 2**31}, "split the rows"),
+        ({"rows": MAX_TILES + 1, "heads": 1, "tokens": 1}, "split the rows"),
         ({"batch": 2**62, "rows": 2**20}, "split the rows"),
         ({"tokens": 2**20, "rows": 1}, "pair bias is past the limit"),
         *(({axis: 0}, "at least 1") for axis in ("batch", "rows", "heads", "keys", "width")),
@@ -200,7 +230,7 @@ def test_a_problem_past_a_limit_is_refused_before_anything_is_loaded(boot, chang
     [
         {"rows": 70_000},
         {"rows": 5120, "heads": 8, "tokens": 4000},
-        {"rows": 2**29 - 1, "heads": 1, "tokens": 1},
+        {"rows": MAX_TILES, "heads": 1, "tokens": 1},
         {"rows": 1, "heads": 1, "tokens": 2**20 - 64},
     ],
     ids=str,

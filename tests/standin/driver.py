@@ -29,6 +29,9 @@ A100 = Gpu("NVIDIA A100-SXM4-80GB", (8, 0), 163 << 10, 108)
 A10 = Gpu("NVIDIA A10", (8, 6), 99 << 10, 72)
 H100 = Gpu("NVIDIA H100 80GB HBM3", (9, 0), 227 << 10, 132)
 
+# Kinds of context. A green one shares the primary one's modules, and a separate one does not.
+PRIMARY, GREEN, SEPARATE = 0xC000, 0xD000, 0xE000
+
 # By CUtensorMapDataType and CUtensorMapSwizzle.
 _MAP_ELEMENT_BYTES = {0: 1, 1: 2, 2: 4, 3: 4, 6: 2, 7: 4, 9: 2}
 _SWIZZLE_BYTES = {1: 32, 2: 64, 3: 128}
@@ -74,7 +77,7 @@ class LoadedModule:
     kernels: list = field(repr=False)
 
 
-Launch = namedtuple("Launch", "function blocks threads shared_bytes stream")
+Launch = namedtuple("Launch", "function blocks threads shared_bytes stream context")
 
 
 class _ThreadState(threading.local):
@@ -88,8 +91,8 @@ def image(target, family, unit, kernels):
     return json.dumps(fields).encode()
 
 
-def context_of(ordinal):
-    return 0xC000 + ordinal
+def context_of(ordinal, kind=PRIMARY):
+    return kind + ordinal
 
 
 def _store(kind, address, value):
@@ -159,7 +162,7 @@ class Driver:
 
     def _current_ordinal(self):
         _require(self.thread.context, Result.INVALID_CONTEXT)
-        return self.thread.context - context_of(0)
+        return self.thread.context % 0x1000
 
     def _publish(self, table, address, value):
         handle = next(self._handles)
@@ -204,6 +207,9 @@ class Driver:
     def cuCtxSetCurrent(self, context: Address):
         self.thread.context = context or 0
 
+    def cuCtxGetDevice(self, device: Address):
+        _store(Int, device, self._current_ordinal())
+
     def cuThreadExchangeStreamCaptureMode(self, mode: Address):
         slot = Int.from_address(mode)
         slot.value, self.thread.capture_mode = self.thread.capture_mode, slot.value
@@ -212,6 +218,7 @@ class Driver:
         self, module: Address, text: Text, count: Unsigned, options: Address, values: Address
     ):
         ordinal = self._current_ordinal()
+        assert self.thread.context == context_of(ordinal), "only primary contexts take modules"
         relaxed = self.thread.capture_mode == 2
         _require(relaxed or not self.capturing, Result.STREAM_CAPTURE_UNSUPPORTED)
         try:
@@ -270,9 +277,10 @@ class Driver:
         _require(handle in self._functions, Result.INVALID_HANDLE)
         function = self._functions[handle]
         _require(function.module.ordinal == self._current_ordinal(), Result.INVALID_HANDLE)
+        _require(self.thread.context < SEPARATE, Result.INVALID_HANDLE)
         _require(0 < blocks < 2**31 and 0 < threads <= 1024, Result.INVALID_VALUE)
         _require(shared_bytes <= function.shared_limit, Result.INVALID_VALUE)
-        launch = Launch(function, blocks, threads, shared_bytes, stream or 0)
+        launch = Launch(function, blocks, threads, shared_bytes, stream or 0, self.thread.context)
         self.launches.append(launch)
         if count:
             # The one attribute in use: programmatic stream serialisation, switched on.

@@ -38,10 +38,11 @@ struct Softmax {
   }
 
   // The check. With a small sum, the unnormalised outputs may have underflowed where the results
-  // would not.
+  // would not. In fp16 so may the weights: only from a sum of 1 is each as large as when
+  // normalised, so that no more of them are lost than in any other softmax.
   template <int Width>
   __device__ __forceinline__ bool stayed_in_range(const float (*out)[4]) const {
-    constexpr float kSmallestSum = is_same<typename Engine::Element, f16> ? 0x1p-4f : 0x1p-90f;
+    constexpr float kSmallestSum = is_same<typename Engine::Element, f16> ? 1.0f : 0x1p-90f;
     bool in_range = true;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

@@ -65,7 +65,9 @@ __device__ __forceinline__ void stage_masks(const StageParams& p, u32 block) {
   } else if (p.mask_type == Type::lengths || p.mask_type == Type::absent) {
     const int kept =
         p.mask_type == Type::absent ? p.keys : static_cast<const int*>(p.mask.data)[start];
-    stage_mask_row(p, row, [&](int key) { return key < kept ? 0.0f : kReplaced; });
+    // A row that keeps no key gives zeros, where one that is all False gives the mean of v.
+    const float dropped = kept > 0 ? kReplaced : -infinity();
+    stage_mask_row(p, row, [&](int key) { return key < kept ? 0.0f : dropped; });
   } else {
     with_float_type(p.mask_type, [&](auto type) {
       const auto* mask = static_cast<const decltype(type)*>(p.mask.data) + start;
