@@ -27,7 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     run.add_argument(
         "--suites",
         default="models",
-        help="all, or some of models (the default), sweep, shapes, padding, deterministic, host",
+        help="all, or some of models (the default), sweep, shapes, values, padding, deterministic "
+        "and host",
     )
     run.add_argument(
         "--implementations",

@@ -1,7 +1,7 @@
 """What is measured: the suites, and each case's inputs."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -19,12 +19,21 @@ class Case:
     bool_mask: bool = False
     permuted_bias: bool = False
     deterministic: bool = False
+    dtype: str | None = None  # in place of the run's
+    tf32: bool = False
+    deviation: float = 1  # of the scaled products of q and k
+    masked_at: float = -1e9
+    summed: bool = False  # the loss is out.sum(), whose gradient is broadcast
     # The case of the same suite that this one is a variation of.
     baseline: str | None = None
 
 
 def _triangle(length: int) -> Case:
     return Case(f"tri{length}", length, length)
+
+
+def _like_tri768(name: str, **changes: Any) -> Case:
+    return Case(name, 768, 768, baseline="tri768", **changes)
 
 
 SWEEP = (32, 47, 64, 96, 127, 128, 129, 192, 255, 256, 257, 320, 384, 437, 512, 513, 640, 768)
@@ -48,6 +57,17 @@ SUITES: dict[str, list[Case]] = {
         _triangle(384),
         Case("permuted384", 384, 384, permuted_bias=True, baseline="tri384"),
         Case("permuted_chunk4", 4, 768, permuted_bias=True, baseline="chunk4"),
+    ],
+    # What leaves the quick loops or the 16-bit tensor cores.
+    "values": [
+        _triangle(768),
+        _like_tri768("large_logits", deviation=20),
+        _like_tri768("mask_of_100", masked_at=-100),
+        _like_tri768("float16", dtype="float16"),
+        _like_tri768("float16_large_logits", dtype="float16", deviation=3),
+        _like_tri768("tf32", dtype="float32", tf32=True),
+        _like_tri768("float32", dtype="float32"),
+        _like_tri768("summed", summed=True),
     ],
     "padding": [
         Case("full", 768, 768, padding="none"),
@@ -75,7 +95,7 @@ class Inputs:
     dout: Tensor
     bias: Tensor  # [1, 1, H, L, L]
     keep: Tensor  # bool [1, N, 1, 1, L]
-    additive: Tensor  # keep, as 0 and -1e9
+    additive: Tensor  # keep, as 0 and a large negative value
     prefers_bool: bool
 
 
@@ -87,6 +107,9 @@ def make_inputs(case: Case, dtype: torch.dtype, device: str) -> Inputs:
 
     rows, length = case.rows, case.length
     q, k, v, dout = (normal(1, rows, length, case.heads, case.width) for _ in range(4))
+    q *= case.deviation
+    if case.summed:
+        dout = dout.new_ones(()).expand_as(dout)
     bias = normal(1, 1, length, length, case.heads).movedim(-1, 2)
     if case.padding == "half":
         is_token = torch.arange(length, device=device) < length // 2
@@ -95,6 +118,6 @@ def make_inputs(case: Case, dtype: torch.dtype, device: str) -> Inputs:
         dropped = 0.1 if case.padding == "scattered" else 0
         keep = torch.rand(rows, length, generator=generator, device=device) >= dropped
     keep = keep.view(1, rows, 1, 1, length)
-    additive = torch.where(keep, 0.0, -1e9).to(dtype)
+    additive = torch.where(keep, 0.0, case.masked_at).to(dtype)
     bias = bias if case.permuted_bias else bias.contiguous()
     return Inputs(q, k, v, dout, bias, keep, additive, case.bool_mask)

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from benchmarks.cases import Inputs
+
+_FLEX_TOKENS, _FLEX_NARROWEST = 128, 16
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,9 @@ def _peer(module: str, name: str) -> Callable[..., Tensor]:
 
 def _operands(x: Inputs, arrange: Callable[[Tensor], Tensor]) -> tuple[Tensor, ...]:
     """q, k, v and dout."""
-    q, k, v, dout = (arrange(t).contiguous() for t in (x.q, x.k, x.v, x.dout))
-    return _leaf(q), _leaf(k), _leaf(v), dout
+    q, k, v = (_leaf(arrange(t).contiguous()) for t in (x.q, x.k, x.v))
+    dout = arrange(x.dout)
+    return q, k, v, dout.contiguous() if any(dout.stride()) else dout
 
 
 def _leaf(tensor: Tensor) -> Tensor:
@@ -91,10 +95,16 @@ def _sdpa(x: Inputs) -> Contender:
 
 
 def _flex(x: Inputs) -> Contender:
+    """At its defaults it is slow on ragged lengths, and fails on narrow and on wide heads."""
     from torch.nn.attention.flex_attention import flex_attention
 
-    q, k, v, dout = _operands(x, lambda t: _swap(t[0]))
-    bias, mask = _leaf(x.bias[0, 0]), x.additive[0].flatten(1)
+    length, width = x.q.shape[2], x.q.shape[4]
+    extra_tokens, extra_channels = -length % _FLEX_TOKENS, max(_FLEX_NARROWEST - width, 0)
+    q, k, v, dout = _operands(x, lambda t: pad(_swap(t[0]), (0, extra_channels, 0, extra_tokens)))
+    bias = _leaf(pad(x.bias[0, 0], (0, extra_tokens) * 2))
+    mask = pad(x.additive[0].flatten(1), (0, extra_tokens), value=-torch.inf)
+    # The tiles of the bias need shared memory too.
+    options = {"fwd_BLOCK_M": 128, "fwd_BLOCK_N": 64} if width * q.element_size() >= 128 else None
 
     def score(logit: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return logit + bias[head, query, key] + mask[row, key]
@@ -103,7 +113,10 @@ def _flex(x: Inputs) -> Contender:
     torch.compiler.reset()
     fused = torch.compile(flex_attention, dynamic=False)
     return Contender(
-        lambda: fused(q, k, v, score_mod=score), (q, k, v, bias), dout, lambda t: _swap(t)[None]
+        lambda: fused(q, k, v, score_mod=score, scale=width**-0.5, kernel_options=options),
+        (q, k, v, bias),
+        dout,
+        lambda t: _swap(t[..., :length, :width])[None],
     )
 
 

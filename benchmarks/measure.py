@@ -11,28 +11,34 @@ from benchmarks.cases import Inputs
 from benchmarks.implementations import Contender
 
 FLUSH_BYTES = 256 * 2**20  # more than any GPU's L2
+SHORTEST_SPIN, LONGEST_SPIN = 2**21, 2**26  # clock cycles
+WARM_UP = 2
 CHECKED_ROWS = 4
 
 
 def gpu_milliseconds(call: Callable[[], object], budget_ms: float) -> float:
-    """The median time between CUDA events around `call`, each time with a cold L2.
+    """The median time that `call` takes on the GPU, with a cold L2, and with no wait for the host.
 
-    Where the host takes longer than the GPU, the host's time shows, as it would in a model.
+    The GPU spins until the host has queued the whole call. A sample in which it caught up is
+    taken again behind a longer spin, up to a limit that only a call that synchronises reaches.
     """
     flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device="cuda")
-
-    def sample(count: int) -> float:
-        events = [[torch.cuda.Event(enable_timing=True) for _ in "ab"] for _ in range(count)]
-        for start, end in events:
-            flush.zero_()
-            start.record()
-            call()
-            end.record()
-        torch.cuda.synchronize()
-        return float(statistics.median(start.elapsed_time(end) for start, end in events))
-
-    estimate = sample(2)
-    return sample(min(max(int(budget_ms / estimate), 3), 200))
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in "ab")
+    spin = SHORTEST_SPIN
+    times: list[float] = []
+    while len(times) < WARM_UP + 5 or (sum(times) < budget_ms and len(times) < 100):
+        torch.cuda._sleep(spin)
+        flush.zero_()
+        start.record()
+        call()
+        end.record()
+        caught_up = start.query()
+        end.synchronize()
+        if caught_up and spin < LONGEST_SPIN:
+            spin *= 2
+        else:
+            times.append(start.elapsed_time(end))
+    return statistics.median(times[WARM_UP:])
 
 
 def host_milliseconds(call: Callable[[], object], budget_ms: float) -> float:

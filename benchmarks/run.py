@@ -1,5 +1,6 @@
 """Measures the chosen suites and collects one record for each case and implementation."""
 
+import contextlib
 import dataclasses
 import os
 import platform
@@ -31,34 +32,40 @@ def describe_machine(dtype: torch.dtype, rates: Rates) -> dict[str, Any]:
 def run_case(
     suite: str, case: Case, names: Sequence[str], dtype: torch.dtype, rates: Rates, budget_ms: float
 ) -> Iterator[dict[str, Any]]:
-    inputs = make_inputs(case, dtype, "cuda")
+    inputs = make_inputs(case, getattr(torch, case.dtype) if case.dtype else dtype, "cuda")
     common: dict[str, Any] = {"suite": suite, "case": dataclasses.asdict(case)}
-    if suite != "host" and case.padding != "half":
+    if suite != "host" and case.padding != "half" and not case.dtype:
         common["floor_ms"] = forward_floor_ms(case, rates, dtype.itemsize)
     for name in names:
         try:
-            figures = _measure(name, case, inputs, suite == "host", budget_ms)
+            with _settings(case):
+                figures = _measure(name, inputs, suite == "host", budget_ms)
         except Exception as error:  # a peer that refuses a shape is a result, not the run's end
             figures = {"failure": f"{type(error).__name__}: {error}"[:300]}
         torch.cuda.empty_cache()
         yield common | {"implementation": name} | figures
 
 
-def _measure(
-    name: str, case: Case, inputs: Inputs, on_host: bool, budget_ms: float
-) -> dict[str, Any]:
+@contextlib.contextmanager
+def _settings(case: Case) -> Iterator[None]:
+    torch.use_deterministic_algorithms(case.deterministic)
+    torch.set_float32_matmul_precision("high" if case.tf32 else "highest")
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+        torch.set_float32_matmul_precision("highest")
+
+
+def _measure(name: str, inputs: Inputs, on_host: bool, budget_ms: float) -> dict[str, Any]:
     contender = IMPLEMENTATIONS[name][1](inputs)
     error = measure.relative_error(contender, inputs)
     if not error < LARGEST_ERROR:
         raise ArithmeticError(f"its results are wrong, with a relative error of {error:.2g}")
     clock = measure.host_milliseconds if on_host else measure.gpu_milliseconds
-    torch.use_deterministic_algorithms(case.deterministic)
-    try:
-        with torch.no_grad():
-            contender.forward()  # may compile
-            forward_ms = clock(contender.forward, budget_ms)
-        peak = measure.peak_mebibytes(contender.train)
-        train_ms = clock(contender.train, budget_ms)
-    finally:
-        torch.use_deterministic_algorithms(False)
+    with torch.no_grad():
+        contender.forward()  # may compile
+        forward_ms = clock(contender.forward, budget_ms)
+    peak = measure.peak_mebibytes(contender.train)
+    train_ms = clock(contender.train, budget_ms)
     return {"forward_ms": forward_ms, "train_ms": train_ms, "peak_mib": peak, "error": error}

@@ -1,6 +1,7 @@
 """The benchmark, run on the CPU with a clock that gives scripted times."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,10 @@ from benchmarks.cases import Case
 SMALL = {
     "models": [Case("plain", 6, 16), Case("padded", 16, 16, padding="half", baseline="plain")],
     "sweep": [Case(f"L{length}", 2, length, permuted_bias=True) for length in (8, 17)],
+    "values": [
+        Case("large", 2, 8, dtype="float32", tf32=True, deviation=20, masked_at=-100),
+        Case("summed", 2, 8, summed=True),
+    ],
     "host": [Case("tiny", 2, 8, bool_mask=True, deterministic=True)],
 }
 RATES = floor.Rates(exponentials=4e12, flops=8e14, bytes=3e12)
@@ -53,6 +58,24 @@ def test_a_wrong_answer_gets_no_time(scripted, monkeypatch, capsys):
     assert main(["run", "--implementations", "evoformer,sdpa", "--cases", "plain"]) == 1
     output = capsys.readouterr()
     assert "results are wrong" in output.err and "| fails |" in output.out
+
+
+def test_time_that_the_gpu_spends_waiting_for_the_host_is_not_counted(monkeypatch):
+    """The host needs 5 million cycles to queue a call that takes the GPU 2 ms."""
+    spins = []
+
+    def event(enable_timing):
+        return SimpleNamespace(
+            record=lambda: None,
+            synchronize=lambda: None,
+            query=lambda: spins[-1] < 5e6,
+            elapsed_time=lambda end: 2 + max(5e6 - spins[-1], 0),
+        )
+
+    monkeypatch.setattr(torch, "empty", lambda *_, **__: torch.zeros(1))
+    monkeypatch.setattr(torch.cuda, "Event", event)
+    monkeypatch.setattr(torch.cuda, "_sleep", spins.append)
+    assert measure.gpu_milliseconds(lambda: None, 10) == 2
 
 
 def test_an_unknown_suite_is_refused():
