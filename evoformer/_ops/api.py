@@ -175,7 +175,7 @@ def _fold_mask(
 ) -> tuple[Tensor | None, Tensor | None]:
     """A bias and a per-key mask that do the work of `bias` and a mask with heads or queries."""
     geometry = measure(q, k, v, bias, None, layout)
-    check_broadcast("the mask", mask, geometry.logits, "[*, N, H, Lq, Lk]")
+    check_broadcast("the mask", mask, geometry.per_query(geometry.keys), "[*, N, H, Lq, Lk]")
     if not mask.requires_grad:
         for axis in range(-min(mask.dim(), 3), -1):
             if mask.shape[axis] > 1 and mask.stride(axis) == 0:

@@ -10,6 +10,7 @@ from evoformer._ops import eager, kernels, passes
 from evoformer._ops.geometry import Layout
 
 _HAS_CUSTOM_OPS = hasattr(torch.library, "custom_op")
+_TAKES_DTENSORS = torch.__version__ >= "2.5.0a0"  # torch compares these as versions
 if _HAS_CUSTOM_OPS:
     from evoformer._ops import traced
 
@@ -85,12 +86,24 @@ def _attend_traced(
             f"mode or to take a tensor subclass, and this is {torch.__version__}. Upgrade torch, "
             "or call it on plain tensors in eager mode."
         )
-    # Not isinstance: importing DTensor is slow, and some builds of torch lack it.
-    if any(hasattr(tensor, "device_mesh") for tensor in (q, k, v, bias, mask)):
+    if _has_dtensor(q, k, v, bias, mask):
         from evoformer._ops import sharded
 
         return sharded.attend(q, k, v, bias, mask, scale, layout, want_statistics)
     return traced.attend(q, k, v, bias, mask, scale, layout, want_statistics)
+
+
+def _has_dtensor(*tensors: Tensor | None) -> bool:
+    """Not by isinstance: importing DTensor is slow, and some builds of torch lack it."""
+    if _TAKES_DTENSORS:
+        return any(hasattr(tensor, "device_mesh") for tensor in tensors)
+    # By name, because Dynamo in torch 2.4 cannot trace hasattr.
+    if any(type(tensor).__name__ == "DTensor" for tensor in tensors):
+        raise NotImplementedError(
+            "evoformer attention needs torch 2.5 or later to take DTensors, and this is "
+            f"{torch.__version__}. Upgrade torch, or pass each rank's to_local() part."
+        )
+    return False
 
 
 def _refuse_transforms(*tensors: Tensor | None) -> None:

@@ -16,6 +16,8 @@ MAX_WIDTH = 128
 
 
 class Geometry(NamedTuple):
+    """Traced code calls the methods: before torch 2.11, Dynamo cannot read a tuple's property."""
+
     batch: tuple[int, ...]
     rows: int
     heads: int
@@ -25,11 +27,14 @@ class Geometry(NamedTuple):
 
     @property
     def logits(self) -> tuple[int, ...]:
-        return (*self.batch, self.rows, self.heads, self.queries, self.keys)
+        return self.per_query(self.keys)
 
     @property
     def statistics(self) -> tuple[int, ...]:
-        return (*self.batch, self.rows, self.heads, self.queries, 2)
+        return self.per_query(2)
+
+    def per_query(self, count: int) -> tuple[int, ...]:
+        return (*self.batch, self.rows, self.heads, self.queries, count)
 
     def output(self, layout: Layout) -> tuple[int, ...]:
         if layout == "tokens":
@@ -47,7 +52,8 @@ def measure(
     _check_types(q, k, v, bias, mask)
     geometry = _measure_operands(q, k, v, layout)
     if bias is not None:
-        check_broadcast("the pair bias", bias, geometry.logits, "[*, N, H, Lq, Lk]")
+        logits = geometry.per_query(geometry.keys)
+        check_broadcast("the pair bias", bias, logits, "[*, N, H, Lq, Lk]")
     if mask is not None:
         name, keys = ("kv_lengths", 1) if mask.dtype == torch.int32 else ("the mask", geometry.keys)
         shape = (*geometry.batch, geometry.rows, 1, 1, keys)

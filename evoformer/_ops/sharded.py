@@ -48,7 +48,7 @@ def attend(
     )
     return (
         _whole(out, q, axes, geometry.output(layout), has_transposed_results(q.to_local(), layout)),
-        _whole(statistics, q, logit_axes, geometry.statistics, False),
+        _whole(statistics, q, logit_axes, geometry.per_query(2), False),
     )
 
 

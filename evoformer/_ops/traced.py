@@ -12,6 +12,17 @@ from torch import Tensor
 from evoformer._ops import kernels, passes
 from evoformer._ops.geometry import Layout, has_transposed_results, measure
 
+# Spelt out: saved programs depend on them, and torch before 2.7 cannot infer `list[Tensor]`.
+_FORWARD_SCHEMA = (
+    "(Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? mask, float? scale, bool heads_first, "
+    "bool exact_maximum) -> (Tensor, Tensor)"
+)
+_BACKWARD_SCHEMA = (
+    "(Tensor dout, Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? mask, Tensor out, "
+    "Tensor statistics, float? scale, bool heads_first, bool want_dbias, bool want_dmask) "
+    "-> Tensor[]"
+)
+
 
 def attend(
     q: Tensor,
@@ -40,7 +51,7 @@ def _layout(heads_first: bool) -> Layout:
     return "heads" if heads_first else "tokens"
 
 
-@torch.library.custom_op("evoformer::attention", mutates_args=())
+@torch.library.custom_op("evoformer::attention", mutates_args=(), schema=_FORWARD_SCHEMA)
 def _attention(
     q: Tensor,
     k: Tensor,
@@ -73,7 +84,7 @@ def _fake_attention(
     return out, q.new_empty(geometry.statistics, dtype=torch.float32)
 
 
-@torch.library.custom_op("evoformer::attention_backward", mutates_args=())
+@torch.library.custom_op("evoformer::attention_backward", mutates_args=(), schema=_BACKWARD_SCHEMA)
 def _attention_backward(
     dout: Tensor,
     q: Tensor,

@@ -10,6 +10,7 @@ from tests.ops.cases import (
     BF16,
     F32,
     INPUTS,
+    Case,
     arrange,
     draw,
     run,
@@ -31,6 +32,12 @@ def _forget_compiled_code():
     torch.compiler.reset()
 
 
+@pytest.fixture(autouse=True)
+def _register_the_ops():
+    """Naming a function does that, and any of these tests may be a process's first."""
+    assert evoformer.attention
+
+
 class Layer(torch.nn.Module):
     def __init__(self, call=via_attention):
         super().__init__()
@@ -42,6 +49,25 @@ class Layer(torch.nn.Module):
 
 def _inputs(case):
     return tuple(getattr(case, name) for name in INPUTS)
+
+
+def _export(layer, example, strict):
+    rows, length = torch.export.Dim("rows", min=2), torch.export.Dim("length", min=2)
+    operand = {1: rows, 2: length}
+    shapes = (operand, operand, operand, {3: length, 4: length}, {1: rows, 4: length})
+    return torch.export.export(layer, _inputs(example), dynamic_shapes=shapes, strict=strict)
+
+
+def test_the_schemas_are_those_that_saved_programs_hold():
+    operands = "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? mask"
+    assert str(torch.ops.evoformer.attention.default._schema) == (
+        f"evoformer::attention({operands}, float? scale, bool heads_first, bool exact_maximum) "
+        "-> (Tensor, Tensor)"
+    )
+    assert str(torch.ops.evoformer.attention_backward.default._schema) == (
+        f"evoformer::attention_backward(Tensor dout, {operands}, Tensor out, Tensor statistics, "
+        "float? scale, bool heads_first, bool want_dbias, bool want_dmask) -> Tensor[]"
+    )
 
 
 @pytest.mark.parametrize("heads_first", [False, True])
@@ -78,6 +104,68 @@ def test_one_graph_serves_every_shape(one_family, call):
     for rows, length in [(3, 21), (5, 9), (4, 33)]:
         check(one_family, draw(rows, length, mask=mask), compiled, wanted=INPUTS)
     assert counter.frame_count == 1
+
+
+def _with_a_changing_scale(case):
+    return evoformer.attention(case.q, case.k, case.v, case.bias, case.mask, case.scale)
+
+
+def _with_no_addends(case):
+    return evoformer.DS4Sci_EvoformerAttention(case.q, case.k, case.v, [])
+
+
+def _with_a_mask_over_queries(case):
+    return evoformer.DS4Sci_EvoformerAttention(case.q, case.k, case.v, (-case.bias, case.bias))
+
+
+def _with_an_expanded_mask(case):
+    q, k, v = [t.transpose(-2, -3) for t in (case.q, case.k, case.v)]
+    mask = (case.mask == 0).expand(-1, -1, q.shape[-3], q.shape[-2], -1)
+    return evoformer.triangle_attention(q, k, v, case.bias, mask)
+
+
+def _with_a_mask_of_ones_and_zeros(case):
+    return via_triangle(case.q, case.k, case.v, case.bias, case.mask.exp(), None)
+
+
+def _with_four_axes_lengths_and_statistics(case):
+    q, k, v = [t[0].transpose(-2, -3) for t in (case.q, case.k, case.v)]
+    lengths = (case.mask == 0).sum(-1, keepdim=True)
+    return evoformer.triangle_attention(q, k, v, case.bias, None, 0.2, True, kv_lengths=lengths)
+
+
+def _under_autocast(case):
+    """Not for export, where torch 2.4 refuses any autocast block."""
+    with torch.autocast("cpu", BF16):
+        return evoformer.attention(case.q, case.k, case.v, case.bias, case.mask == 0)
+
+
+# Between them, these take every branch that a tracer can see in the three functions.
+BRANCHES = [
+    _with_a_changing_scale,
+    _with_no_addends,
+    _with_a_mask_over_queries,
+    _with_an_expanded_mask,
+    _with_a_mask_of_ones_and_zeros,
+    _with_four_axes_lengths_and_statistics,
+]
+
+
+@pytest.mark.parametrize("call", [*BRANCHES, _under_autocast])
+def test_a_second_shape_compiles_with_no_graph_break(call):
+    """By default the first shape is static, and the sizes that then change become symbols."""
+    compiled = torch.compile(call, backend="eager", fullgraph=True)
+    for case in (draw(dtype=F32).but(scale=0.5), draw(5, 9, 3, 16, F32).but(scale=0.25)):
+        torch.testing.assert_close(compiled(case), call(case), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("call", BRANCHES)
+def test_every_branch_exports(call, strict):
+    layer = Layer(lambda *arguments: call(Case(*arguments[:5], None, 0.5)))
+    module = _export(layer, draw(dtype=F32), strict).module()
+    inputs = _inputs(draw(4, 37, dtype=F32))
+    torch.testing.assert_close(module(*inputs), layer(*inputs), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "heads first"])
@@ -117,11 +205,7 @@ def test_a_compiled_mask_over_queries(one_family):
 @pytest.mark.parametrize("call", [via_attention, via_deepspeed, via_triangle])
 def test_export_with_dynamic_shapes(one_family, call, strict):
     mask = "bool" if call is via_triangle else "-1e9"
-    rows, length = torch.export.Dim("rows", min=2), torch.export.Dim("length", min=2)
-    operand = {1: rows, 2: length}
-    shapes = (operand, operand, operand, {3: length, 4: length}, {1: rows, 4: length})
-    example = _inputs(draw(mask=mask).to(one_family.device))
-    program = torch.export.export(Layer(call), example, dynamic_shapes=shapes, strict=strict)
+    program = _export(Layer(call), draw(mask=mask).to(one_family.device), strict)
     file = io.BytesIO()
     torch.export.save(program, file)
     file.seek(0)
@@ -142,6 +226,7 @@ def test_tracers_that_run_real_tensors_record_the_op(one_family, tracer):
     assert_right({"out": traced(*_inputs(case))}, case)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="needs torch 2.5")
 def test_selective_checkpointing(one_family):
     from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
