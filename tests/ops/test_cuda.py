@@ -49,7 +49,9 @@ def test_a_green_context(cuda):
         run(case)
         torch.cuda._sleep(100_000_000)
         _overwrite(case, fresh)
-        got = run(case)
+        # A context belongs to a thread. In autograd's, torch's own ops use the primary one too.
+        with torch.autograd.set_multithreading_enabled(False):
+            got = run(case)
         torch.cuda.synchronize()
     finally:
         green.pop_context()

@@ -6,6 +6,7 @@ These are the edges of where that is good enough.
 import pytest
 import torch
 
+import evoformer
 from tests.ops.cases import BF16, F16, F32, draw, label, normal, run
 from tests.ops.reference import assert_same_bits, check
 
@@ -27,14 +28,30 @@ def test_outputs_that_leave_the_range_before_they_are_normalised(one_family, lev
     check(one_family, case.but(v=case.v * size), wanted=())
 
 
+def with_a_long_light_tail(top, tail):
+    """The first key has nearly all of the weight, and the other 4,095 all of the output."""
+    case = draw(3, 9, keys=4096, dtype=F16, mask=None)
+    bias = torch.zeros(case.bias.shape) + top + tail
+    bias[..., 0] = top
+    return case.but(q=case.q * 0, v=(case.v + 1).index_fill(2, torch.tensor([0]), 0), bias=bias)
+
+
 @pytest.mark.parametrize("drop", [13, 14.8, 16])
 @pytest.mark.parametrize("top", [-2.7, -1, 0.1])
-def test_a_long_light_tail_is_not_lost_to_float16s_underflow(fast_backend, top, drop):
-    case = draw(9, 64, keys=4096, dtype=F16, mask=None)
-    bias = torch.full((1, 1, 2, 64, 4096), top - drop, dtype=F32)
-    bias[..., 0] = top
-    v = (case.v + 1).index_fill(2, torch.tensor([0]), 0)
-    check(fast_backend, case.but(q=case.q * 0, v=v, bias=bias))
+def test_a_light_tail_is_not_lost_to_float16s_underflow(one_family, top, drop):
+    check(one_family, with_a_long_light_tail(top, normal((9, 4096)) - drop))
+
+
+@pytest.mark.parametrize("drop", [13, 14.8, 16])
+def test_a_level_tail_gives_what_the_careful_loop_does(cuda, deterministic, drop):
+    """Its weights all round the same way, which the rule for errors does not allow for."""
+
+    def carefully(q, k, v, bias, mask, scale):
+        q, k, v = (t.transpose(-2, -3) for t in (q, k, v))
+        return evoformer.triangle_attention(q, k, v, bias, return_aux=True)[0].transpose(-2, -3)
+
+    case = with_a_long_light_tail(-2.7, -drop).to("cuda")
+    assert_same_bits(run(case), run(case, carefully))
 
 
 @pytest.mark.parametrize("depth", [70, 270, 280, 1e4])
