@@ -54,6 +54,6 @@ class Binary:
 class Inventory:
     binaries: list[Binary] = field(default_factory=list)
     # Each of these maps a path to the reason.
-    unusable: dict[str, str] = field(default_factory=dict)  # among the PATHs themselves
+    unusable: dict[str, str] = field(default_factory=dict)  # PATHs, and files of our own
     skipped_links: dict[str, str] = field(default_factory=dict)
     without_code: list[str] = field(default_factory=list)  # PATHs that were read, and hold none

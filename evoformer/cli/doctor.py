@@ -4,7 +4,7 @@ import argparse
 import json
 import sys
 
-from evoformer.cli import options, status
+from evoformer.cli import options, status, streams
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,6 +14,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from evoformer.doctor import node, report
 
-    found = node.examine(lambda notice: print(notice, file=sys.stderr, flush=True))
+    found = node.examine(lambda notice: streams.try_printing(notice, sys.stderr))
     print(json.dumps(report.as_json(found)) if arguments.json else report.as_text(found))
     return status.OK if found.ok else status.FINDING

@@ -3,25 +3,29 @@
 import argparse
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from evoformer._table import format_table
 from evoformer.archs.gpus import GPUS
 from evoformer.archs.parser import parse_gpus
+from evoformer.audit import contents
 from evoformer.cli import options, status
 from evoformer.errors import InstallationError
 from evoformer.runtime.coverage import describe, format_coverage, select_each
 from evoformer.runtime.manifest import (
+    MANIFEST_NAME,
     Manifest,
     Module,
+    NotAFileError,
     load_manifest,
     native_dir,
-    read_unit,
     verify_launcher,
 )
 from evoformer.runtime.selector import Selection
 
-_LAUNCHER = "launcher"
+_LAUNCHER, _MANIFEST = "launcher", "manifest"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -82,18 +86,26 @@ def _describe_module(module: Module) -> dict[str, str | int]:
 
 
 def _find_damage(manifest: Manifest) -> dict[str, str]:
-    """The first fault of the launcher and of each module. The manifest alone proves nothing."""
-    damage = {}
-    try:
-        verify_launcher(manifest)
-    except InstallationError as error:
-        damage[_LAUNCHER] = str(error)
-    for module in manifest.modules:
+    """The first fault of each part. The manifest alone proves nothing."""
+    damage: dict[str, str] = {}
+
+    @contextmanager
+    def checking(part: str) -> Iterator[None]:
         try:
-            for name in module.units:
-                read_unit(manifest, module, name)
+            yield
+        except NotAFileError:
+            raise
         except InstallationError as error:
-            damage[module.target] = str(error)
+            damage[part] = str(error)
+
+    launcher = None
+    with checking(_LAUNCHER):
+        launcher = verify_launcher(manifest).read_bytes()
+    if fault := next(contents.manifest_faults(manifest, launcher), None):
+        damage[_MANIFEST] = f"{manifest.directory / MANIFEST_NAME}: {fault}. Reinstall evoformer."
+    for module in manifest.modules:
+        with checking(module.target):
+            contents.verify_module(manifest, module)
     return damage
 
 
@@ -102,7 +114,7 @@ def _unless_damaged(selection: Selection, damage: dict[str, str]) -> Selection:
     if not selection.module:
         return selection
     target = selection.module.target
-    fault = damage.get(target) or damage.get(_LAUNCHER)
+    fault = damage.get(target) or damage.get(_LAUNCHER) or damage.get(_MANIFEST)
     if not fault:
         return selection
     passed_over = {target: "is the choice, but cannot be loaded"}

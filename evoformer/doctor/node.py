@@ -8,6 +8,7 @@ from collections.abc import Callable
 from evoformer.archs.drivers import driver_mismatch
 from evoformer.archs.gpus import Version
 from evoformer.archs.targets import Target
+from evoformer.audit.contents import verify_module
 from evoformer.build.families import WIDTHS
 from evoformer.compat import status
 from evoformer.doctor import torch_builds
@@ -15,7 +16,7 @@ from evoformer.doctor.report import GpuReport, NodeReport
 from evoformer.errors import DriverError, EvoformerError
 from evoformer.runtime import devices
 from evoformer.runtime.launcher import Launcher
-from evoformer.runtime.manifest import Module, load_manifest, native_dir, read_unit
+from evoformer.runtime.manifest import Module, NotAFileError, load_manifest, native_dir
 from evoformer.runtime.selector import select
 
 # Each width is a file of its own, and the driver takes seconds to compile a file of PTX.
@@ -60,6 +61,8 @@ def _find_gpus(node: NodeReport) -> None:
         launcher = Launcher(manifest)
         node.driver = launcher.driver_version()
         count = launcher.device_count()
+    except NotAFileError:
+        raise
     except EvoformerError as error:
         node.problems.append(str(error))
         return
@@ -131,10 +134,13 @@ def _exercise(gpu: GpuReport, announce: Callable[[str], None]) -> list[str]:
                 f"{_label(gpu)} loads PTX, which the driver must compile. The first time, that "
                 "can take minutes."
             )
-        _verify_files(_module(device))
+        # The checks need not load every file that a job could.
+        verify_module(load_manifest(native_dir()), _module(device))
         for dtype in checks.LIMITS:
             check = checks.check_dtype(gpu.index, dtype, _PTX_WIDTHS if is_ptx else WIDTHS)
             gpu.checks.append(check)
+    except NotAFileError:
+        raise
     except EvoformerError as error:
         faults.append(str(error))
     except Exception as error:  # torch is the one to report a kernel's fault, and it is sticky
@@ -151,13 +157,6 @@ def _module(device: devices.Device) -> Module:
     """Asked anew each time, since a refusal by the driver changes it."""
     assert device.selection.module
     return device.selection.module
-
-
-def _verify_files(module: Module) -> None:
-    """The checks need not load every file that a job could."""
-    manifest = load_manifest(native_dir())
-    for name in module.units:
-        read_unit(manifest, module, name)
 
 
 def _label(gpu: GpuReport) -> str:

@@ -6,14 +6,16 @@ docs/building.md describes the format.
 import hashlib
 import json
 import os
+import stat
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from evoformer._elf import Elf
 from evoformer.archs.gpus import Version
 from evoformer.archs.targets import Target
 from evoformer.errors import InstallationError
+from evoformer.runtime.launcher_file import LauncherHash, check_launcher, cpu_mismatch
+from evoformer.runtime.launcher_file import hash_launcher as hash_launcher
 
 FORMAT = 1
 MANIFEST_NAME = "manifest.json"
@@ -21,6 +23,10 @@ LAUNCHER_NAME = "libevoformer.so"
 FAMILIES = ("generic", "sm70", "sm75", "sm80", "sm90")  # in the order of evo_family
 
 _REINSTALL = "Reinstall evoformer."
+
+
+class NotAFileError(InstallationError):
+    """A FIFO, a device or a folder stands where a file should, so nothing can be judged."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ class Manifest:
     directory: Path
     abi_hash: str
     source_hash: str
-    launcher_hash: str | None  # see hash_launcher; None where only modules were built
+    launcher_hash: LauncherHash | None  # None where only modules were built
     modules: tuple[Module, ...]
 
     @property
@@ -61,13 +67,17 @@ class Manifest:
 def native_dir() -> Path:
     """Where this install keeps its manifest, launcher and modules."""
     override = os.environ.get("_EVOFORMER_NATIVE_DIR")
-    return Path(override).absolute() if override else Path(__file__).parents[1] / "_native"
+    return Path(override).absolute() if override else packaged_native_dir()
+
+
+def packaged_native_dir() -> Path:
+    return Path(__file__).parents[1] / "_native"
 
 
 def load_manifest(directory: str | os.PathLike[str]) -> Manifest:
     path = Path(directory) / MANIFEST_NAME
     try:
-        return parse_manifest(path, path.read_bytes())
+        return parse_manifest(path, _read_regular(path))
     except FileNotFoundError:
         raise InstallationError(
             f"evoformer has no compiled kernels: {path} is missing. Install a wheel, or in a "
@@ -87,13 +97,17 @@ def parse_manifest(path: Path, text: bytes) -> Manifest:
 
 
 def write_manifest(manifest: Manifest) -> None:
-    launcher = {"file": LAUNCHER_NAME, "code_sha256": manifest.launcher_hash}
+    launcher = None
+    if hashes := manifest.launcher_hash:
+        launcher = {"file": LAUNCHER_NAME, "code_sha256": hashes.code}
+        if hashes.loaded:
+            launcher["loaded_sha256"] = hashes.loaded
     modules = sorted(manifest.modules, key=lambda module: Target.from_name(module.target))
     document = {
         "format": FORMAT,
         "abi_hash": manifest.abi_hash,
         "source_hash": manifest.source_hash,
-        "launcher": launcher if manifest.launcher_hash else None,
+        "launcher": launcher,
         "modules": [asdict(module) | {"compiler": str(module.compiler)} for module in modules],
     }
     text = json.dumps(document, indent=1, sort_keys=True)
@@ -111,7 +125,9 @@ def read_unit(manifest: Manifest, module: Module, unit_name: str) -> bytes:
     path = manifest.directory / unit.file
     image = _read(path)
     if hashlib.sha256(image).hexdigest() != unit.sha256:
-        raise _wrong_hash(path)
+        raise InstallationError(
+            f"{path} is damaged or from another build: its hash is not the manifest's. {_REINSTALL}"
+        )
     return image
 
 
@@ -122,19 +138,18 @@ def verify_launcher(manifest: Manifest) -> Path:
         raise InstallationError(
             f"{manifest.directory} holds modules but no launcher. Install a complete wheel."
         )
+    image = _read(path)
     try:
-        found = hash_launcher(_read(path))
+        if mismatch := cpu_mismatch(image, os.uname().machine):
+            raise InstallationError(
+                f"{path} cannot be loaded: {mismatch}. Install a wheel made for this CPU type."
+            )
+        check_launcher(image, manifest.launcher_hash)
     except ValueError as error:
-        raise InstallationError(f"{path} is damaged: {error}. {_REINSTALL}") from None
-    if found != manifest.launcher_hash:
-        raise _wrong_hash(path)
+        raise InstallationError(
+            f"{path} is damaged or from another build: {error}. {_REINSTALL}"
+        ) from None
     return path
-
-
-def hash_launcher(image: bytes) -> str:
-    """Covers code and constants alone, since packagers strip libraries and rewrite their RPATH."""
-    elf = Elf(image)
-    return hashlib.sha256(elf.section(".text").data + elf.section(".rodata").data).hexdigest()
 
 
 def _decode(path: Path, document: dict[str, Any]) -> Manifest:
@@ -143,12 +158,16 @@ def _decode(path: Path, document: dict[str, Any]) -> Manifest:
             f"{path} has format {document['format']!r}, but this version of evoformer reads "
             f"format {FORMAT}. {_REINSTALL}"
         )
-    launcher = document["launcher"]
+    launcher, hashes = document["launcher"], None
+    if launcher:
+        hashes = LauncherHash(launcher["code_sha256"], launcher.get("loaded_sha256"))
+    if not isinstance(document["abi_hash"], str):
+        raise TypeError("abi_hash is not a string")
     return Manifest(
         directory=path.parent,
         abi_hash=document["abi_hash"],
         source_hash=document["source_hash"],
-        launcher_hash=launcher["code_sha256"] if launcher else None,
+        launcher_hash=hashes,
         modules=tuple(map(_decode_module, document["modules"])),
     )
 
@@ -164,7 +183,7 @@ def _decode_module(entry: dict[str, Any]) -> Module:
 
 def _decode_unit(entry: dict[str, Any]) -> Unit:
     file = Path(entry["file"])
-    if file.is_absolute() or ".." in file.parts:
+    if "\0" in entry["file"] or file.is_absolute() or ".." in file.parts:
         raise ValueError(f"{entry['file']!r} is outside the directory")
     kernels = {name: Kernel(**kernel) for name, kernel in entry["kernels"].items()}
     return Unit(entry["file"], entry["sha256"], kernels)
@@ -172,20 +191,21 @@ def _decode_unit(entry: dict[str, Any]) -> Unit:
 
 def _read(path: Path) -> bytes:
     try:
-        return path.read_bytes()
+        return _read_regular(path)
     except FileNotFoundError:
         raise InstallationError(f"{path} is missing. {_REINSTALL}") from None
     except OSError as error:
         raise _unreadable(path, error) from None
 
 
+def _read_regular(path: Path) -> bytes:
+    # Opening a FIFO would wait for a writer, and a device may never end.
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise NotAFileError(f"{path} is not a regular file. Remove it, and reinstall evoformer.")
+    return path.read_bytes()
+
+
 def _unreadable(path: Path, error: OSError) -> InstallationError:
     return InstallationError(
         f"Cannot read {path}: {error.strerror}. Check its permissions, or reinstall evoformer."
-    )
-
-
-def _wrong_hash(path: Path) -> InstallationError:
-    return InstallationError(
-        f"{path} is damaged or from another build: its hash is not the manifest's. {_REINSTALL}"
     )

@@ -18,8 +18,10 @@ from evoformer.audit import report
 from evoformer.audit.policy import Demand
 from evoformer.audit.reader.scan import scan
 from evoformer.audit.verdict import judge
+from evoformer.build import families
 from evoformer.runtime.manifest import hash_launcher
 from tests.audit.made_up import cubin, entry, fatbin, library, ptx, static_library, wheel
+from tests.released import stored
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "300"))
 SEED = os.environ.get("FUZZ_SEED", "0")
@@ -33,17 +35,18 @@ FATBIN = fatbin(
     entry("sm_70", TINY, "lz4"), entry("sm_80", TINY), entry("compute_80", TINY, "zstd")
 )
 LIBRARY = library(FATBIN, fatbin(entry("sm_80", TINY, "zstd")))
+LAUNCHER = stored.launcher("an ABI hash")
 UNIT = {"file": "unit.cubin", "sha256": hashlib.sha256(CUBIN).hexdigest(), "kernels": {}}
 MANIFEST = {
-    "abi_hash": "a",
+    "abi_hash": "an ABI hash",
     "format": 1,
     "source_hash": "s",
-    "launcher": {"code_sha256": hash_launcher(LIBRARY)},
+    "launcher": {"code_sha256": hash_launcher(LAUNCHER).code},
     "modules": [{"target": "sm_80", "family": "sm80", "compiler": "12.9", "units": {"u": UNIT}}],
 }
 
 
-def own_wheel(manifest=None, launcher=LIBRARY):
+def own_wheel(manifest=None, launcher=LAUNCHER):
     manifest = manifest or json.dumps(MANIFEST).encode()
     files = {"manifest.json": manifest, "libevoformer.so": launcher, "unit.cubin": CUBIN}
     files = {f"evoformer/_native/{name}": data for name, data in files.items()}
@@ -93,7 +96,8 @@ CASES = {
         entry("sm_80", compression="zstd", data=mutate(LARGE_CUBIN, rng, 320))
     ),
     "manifest": lambda rng: own_wheel(json.dumps(mutate_json(MANIFEST, rng)).encode()),
-    "launcher": lambda rng: own_wheel(launcher=mutate(LIBRARY, rng)),
+    "launcher": lambda rng: own_wheel(launcher=mutate(LAUNCHER, rng)),
+    "start of a launcher": lambda rng: own_wheel(launcher=mutate(LAUNCHER, rng, 1500)),
 }
 
 
@@ -108,6 +112,7 @@ def peak_bytes():
 def test_mutants_end_in_a_verdict(case, tmp_path, monkeypatch, peak_bytes):
     monkeypatch.setattr(report, "demangle", lambda names: {name: name for name in names})
     monkeypatch.setattr("evoformer.audit.reader.fatbin._SKIM_FROM_BYTES", 0)
+    monkeypatch.setitem(families.UNITS, "sm80", [])  # so that MANIFEST's one unit is enough
     path, verdicts = tmp_path / "mutant", set()  # after a failure, the file is the culprit
     demand = Demand((Version(8, 0),), Version(12, 9))
     for index in range(ROUNDS):

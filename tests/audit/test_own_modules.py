@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -53,10 +54,10 @@ def edit_module(native, target, edit):
     (native / "manifest.json").write_text(json.dumps(manifest))
 
 
-def forge(native, file, data, **fields):
+def forge(native, file, data):
     """Replaces a staging unit, and has the manifest vouch for it."""
     (native / file).write_bytes(data)
-    fields["sha256"] = hashlib.sha256(data).hexdigest()
+    fields = {"sha256": hashlib.sha256(data).hexdigest()}
     edit_module(
         native, file.split("/")[0], lambda module: module["units"]["staging"].update(fields)
     )
@@ -88,7 +89,13 @@ def test_a_missing_file(native, check):
 
 
 def test_a_missing_kernel_that_the_manifest_does_not_list_either(native, check):
-    forge(native, STAGING, cubin("sm_70", KERNELS[:1]), kernels={})
+    forge(native, STAGING, cubin("sm_70", KERNELS[:1]))
+    edit_module(native, "sm_70", lambda m: m["units"]["staging"]["kernels"].pop(KERNELS[1]))
+    assert_only_volta_is_lost(check(), "lacks evoformer_gather_dbias")
+
+
+def test_a_missing_kernel_that_the_manifest_lists(native, check):
+    forge(native, STAGING, cubin("sm_70", KERNELS[:1]))
     assert_only_volta_is_lost(check(), "lacks evoformer_gather_dbias")
 
 
@@ -119,8 +126,10 @@ def test_no_gpu_is_covered_without_the_manifest_or_the_launcher(native, check, n
     assert outcome.finding("damaged")["message"].startswith(name)
 
 
-def test_another_version_is_not_held_to_this_versions_kernels(native, check):
-    forge(native, STAGING, cubin("sm_70", KERNELS[:1]), kernels={})
+def test_another_version_is_not_held_to_this_versions_kernels(native, check, monkeypatch):
+    staging, *others = families.UNITS["sm70"]
+    grown = replace(staging, kernels=(*staging.kernels, "evoformer_added"))
+    monkeypatch.setitem(families.UNITS, "sm70", [grown, *others])
     (native.parent / "build").mkdir()
     table = shutil.copy(families.__file__, native.parent / "build")
     assert check().status == 1

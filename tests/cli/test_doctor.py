@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import platform
 import sys
 
@@ -14,6 +15,7 @@ from evoformer.cli import main
 from evoformer.doctor import checks, node, torch_builds
 from evoformer.doctor.report import Check
 from evoformer.doctor.torch_builds import installed_torch, parse_build
+from evoformer.runtime.manifest import load_manifest, write_manifest
 from tests.standin.driver import A100, P100, V100, Gpu, Result
 from tests.standin.emulation import emulated
 from tests.standin.machine import Machine
@@ -213,3 +215,20 @@ def test_a_damaged_file_that_no_check_loads(tmp_path, use_torch, doctor):
         (tmp_path / "sm_70-f16_d128").write_bytes(b"damaged")
         (problem,) = doctor()["problems"]
     assert "f16_d128 is damaged" in problem
+
+
+def test_a_unit_that_the_manifest_leaves_out(tmp_path, use_torch, doctor):
+    with Machine(tmp_path, [V100]).active():
+        contents = load_manifest(tmp_path)
+        del contents.modules[1].units["f16_d128"]
+        write_manifest(contents)
+        (problem,) = doctor()["problems"]
+    assert "it lacks f16_d128" in problem
+
+
+def test_a_fifo_as_a_unit(tmp_path, use_torch, capsys):
+    with Machine(tmp_path, [V100]).active():
+        (tmp_path / "sm_70-f16_d128").unlink()
+        os.mkfifo(tmp_path / "sm_70-f16_d128")
+        assert main(["doctor"]) == 2
+    assert "f16_d128 is not a regular file" in capsys.readouterr().err

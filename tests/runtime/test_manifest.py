@@ -81,8 +81,8 @@ def test_a_changed_missing_or_unlisted_unit_is_refused(manifest):
     path.unlink()
     with pytest.raises(InstallationError, match=r"sm_70/staging.bin is missing"):
         read_unit(manifest, module, "staging")
-    with pytest.raises(InstallationError, match=r"sm_70 .* has no unit 'f16_d32'"):
-        read_unit(manifest, module, "f16_d32")
+    with pytest.raises(InstallationError, match=r"sm_70 .* has no unit 'f16_d48'"):
+        read_unit(manifest, module, "f16_d48")
 
 
 def test_a_stripped_launcher_is_still_accepted(manifest):

@@ -39,7 +39,7 @@ def install(directory, targets, launcher):
         units = {}
         for unit in families.UNITS[family]:
             image = driver.image(target, family, unit.name, unit.kernels)
-            units[unit.name] = _write_unit(directory, target, unit.name, image)
+            units[unit.name] = _write_unit(directory, target, unit.name, image, unit.kernels)
         modules.append(manifest.Module(target, family, Version(12, 9), units))
     launcher_hash = manifest.hash_launcher(launcher)
     manifest.write_manifest(
@@ -47,10 +47,11 @@ def install(directory, targets, launcher):
     )
 
 
-def _write_unit(directory, target, name, image):
+def _write_unit(directory, target, name, image, kernels):
     file = f"{target}-{name}"
     (directory / file).write_bytes(image)
-    return manifest.Unit(file, hashlib.sha256(image).hexdigest())
+    listed = dict.fromkeys(kernels, manifest.Kernel(0, 0, 0))
+    return manifest.Unit(file, hashlib.sha256(image).hexdigest(), listed)
 
 
 class Machine:
@@ -75,7 +76,8 @@ class Machine:
         """Swaps in another image, with a manifest that vouches for it."""
         contents = manifest.load_manifest(self.directory)
         (module,) = (module for module in contents.modules if module.target == target)
-        module.units[name] = _write_unit(self.directory, target, name, image)
+        kernels = module.units[name].kernels
+        module.units[name] = _write_unit(self.directory, target, name, image, kernels)
         manifest.write_manifest(contents)
 
     def refuse(self, target, *names):

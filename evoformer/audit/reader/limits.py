@@ -1,5 +1,8 @@
 """What bounds the time and memory that a corrupt file can cost. docs/audit.md lists the limits."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 MAX_READ_BYTES = 1 << 30  # one image, table or manifest, once decompressed
 MAX_NESTING = 3  # archives within archives
 MAX_FOLDER_DEPTH = 100
@@ -12,6 +15,15 @@ _MAX_EXPANSION_RATIO = 100
 
 class Unreadable(Exception):
     """The message is a clause about the file, such as "it is cut off"."""
+
+
+@contextmanager
+def within_memory() -> Iterator[None]:
+    """A login node's limit on address space can be far below the limits here."""
+    try:
+        yield
+    except MemoryError:
+        raise Unreadable("it needs more memory than this process may use (`ulimit -v`)") from None
 
 
 class Budget:

@@ -1,33 +1,39 @@
 """Reads a folder of evoformer's own modules, and holds its manifest to the files' real bytes."""
 
+import contextlib
 import hashlib
+import os
 import posixpath
+import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 
 from evoformer.archs.targets import Target
+from evoformer.audit import contents
 from evoformer.audit.inventory import Binary, Fatbin, Image, OwnModules
 from evoformer.audit.reader import elf
 from evoformer.audit.reader.cubin import read_cubin
-from evoformer.audit.reader.limits import Unreadable
+from evoformer.audit.reader.limits import Unreadable, within_memory
 from evoformer.audit.reader.ptx import read_ptx
 from evoformer.audit.reader.sources import Memory, Opener
 from evoformer.build import families
 from evoformer.errors import InstallationError
+from evoformer.runtime.launcher_file import check_launcher, cpu_mismatch
 from evoformer.runtime.manifest import (
     LAUNCHER_NAME,
     MANIFEST_NAME,
     Manifest,
     Module,
-    hash_launcher,
     parse_manifest,
 )
 
 _INSTALLED_AT = "/evoformer/_native"
+_NOT_A_FILE = "it is not a regular file"
 _SIGNATURE = b'"abi_hash"'  # the first key of a manifest; other programs use the same file name
 _SIGNATURE_WITHIN = 4096
 _MAX_LAUNCHER_SECTIONS = 100
+_PLATFORM_TAG = re.compile(rb"^Tag: \S*linux(?:_\d+_\d+|\d*)_(\w+)", re.MULTILINE)
 
 
 def find_own_folders(files: Mapping[str, Opener]) -> list[str]:
@@ -52,24 +58,30 @@ def _is_own_manifest(opener: Opener) -> bool:
 
 
 class OwnFolder:
-    def __init__(self, path: str, files: Mapping[str, Opener]) -> None:
-        self._path, self._files = path, files
+    def __init__(self, path: str, files: Mapping[str, Opener], special: Container[str]) -> None:
+        self._path, self._files, self._special = path, files, special
         self._damage: dict[str | None, list[str]] = defaultdict(list)
         self._units: dict[str, Fatbin] = defaultdict(list)
         self.files_read: set[str] = set()
+        self.unusable: dict[str, str] = {}
 
     def read(self, package: str) -> Binary:
         manifest = self._read_manifest()
         if manifest:
-            self._check_launcher(manifest)
+            for fault in contents.manifest_faults(manifest, self._read_launcher(manifest)):
+                self._damage[None].append(f"{MANIFEST_NAME}: {fault}")
             is_this_version = self._is_this_version()
             for module in manifest.modules:
                 self._read_module(module, is_this_version)
         own = OwnModules(manifest, dict(self._damage))
         return Binary(self._path, package, list(self._units.values()), own=own)
 
+    @within_memory()
     def _bytes(self, name: str) -> bytes:
         path = posixpath.join(self._path, name)
+        if path in self._special:
+            self.unusable[path] = _NOT_A_FILE
+            raise Unreadable(_NOT_A_FILE)
         if path not in self._files:
             raise Unreadable("it is missing")
         self.files_read.add(path)
@@ -84,47 +96,58 @@ class OwnFolder:
             self._damage[None].append(f"{MANIFEST_NAME}: {cause.replace(MANIFEST_NAME, 'it')}")
             return None
 
-    def _check_launcher(self, manifest: Manifest) -> None:
+    def _read_launcher(self, manifest: Manifest) -> bytes | None:
         if not manifest.launcher_hash and not self._path.endswith(_INSTALLED_AT):
-            return  # modules that were built apart, to be merged later
+            return None  # modules that were built apart, to be merged later
         try:
-            library = Memory(self._bytes(LAUNCHER_NAME))
-            # hash_launcher copies every section, so first see that their sizes do not lie.
-            sections = elf.ElfFile(library, elf.read_header(library)).starting_with(b"")
-            if len(sections) > _MAX_LAUNCHER_SECTIONS:
+            image = self._bytes(LAUNCHER_NAME)
+            # check_launcher reads every section, so first see that their sizes do not lie.
+            library = Memory(image)
+            table = elf.ElfFile(library, elf.read_header(library))
+            table.starting_with(b"")
+            if len(table.sections) > _MAX_LAUNCHER_SECTIONS:
                 raise Unreadable("its section table is corrupt")
-            if hash_launcher(library.whole()) != manifest.launcher_hash:
-                raise Unreadable("its hash is not the manifest's")
+            if mismatch := cpu_mismatch(image, self._intended_cpu()):
+                raise Unreadable(mismatch)
+            check_launcher(image, manifest.launcher_hash)
         except (Unreadable, ValueError) as fault:
             self._damage[None].append(f"{LAUNCHER_NAME}: {fault}")
+            return None
+        return image
+
+    def _intended_cpu(self) -> str:
+        """That of the wheel's tag, since one login node audits wheels for all. Else this one's."""
+        site = self._path.removesuffix(_INSTALLED_AT)
+        metadata = re.compile(rf"{re.escape(site)}/evoformer-[^/]*\.dist-info/WHEEL")
+        for path in filter(metadata.fullmatch, self._files):
+            with contextlib.suppress(Unreadable), self._files[path]() as source:
+                if tag := _PLATFORM_TAG.search(source.head(_SIGNATURE_WITHIN)):
+                    return tag[1].decode()
+        return os.uname().machine
 
     def _is_this_version(self) -> bool:
-        """Whether our own table of kernels applies. Another version's package brings its own."""
+        """Whether the package around the modules has our own table of kernels."""
         opener = self._files.get(posixpath.join(posixpath.dirname(self._path), "build/families.py"))
         if not opener:
-            return True
+            return False
+        ours = Path(families.__file__).read_bytes()
         try:
             with opener() as theirs:
-                return theirs.whole() == Path(families.__file__).read_bytes()
+                return theirs.head(len(ours) + 1) == ours
         except Unreadable:
-            return True
+            return False
 
     def _read_module(self, module: Module, is_this_version: bool) -> None:
-        expected = {name: set(unit.kernels) for name, unit in module.units.items()}
-        if is_this_version:
-            for source in families.UNITS[module.family]:
-                expected.setdefault(source.name, set()).update(source.kernels)
-        if absent := sorted(expected.keys() - module.units.keys()):
-            self._damage[module.target].append(f"{module.target}: it lacks {', '.join(absent)}")
-        elif not module.units:
-            self._damage[module.target].append(f"{module.target}: it has no files")
+        if lack := contents.module_fault(module, is_this_version):
+            self._damage[module.target].append(f"{module.target}: {lack}")
         target = Target.from_name(module.target)
         for name, unit in module.units.items():
             try:
                 data = self._bytes(unit.file)
-                image = read_ptx(data) if target.is_ptx else read_cubin(Memory(data))
+                with within_memory():
+                    image = read_ptx(data) if target.is_ptx else read_cubin(Memory(data))
                 self._units[name].append(image)
-                _check_image(image, module, expected[name])
+                _check_image(image, module, set(unit.kernels))
                 if hashlib.sha256(data).hexdigest() != unit.sha256:
                     raise Unreadable("its hash is not the manifest's")
             except Unreadable as fault:

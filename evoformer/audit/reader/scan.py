@@ -2,13 +2,13 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 
 from evoformer.audit.inventory import Binary, Inventory
 from evoformer.audit.reader import archives, elf, fatbin, own, ptx
 from evoformer.audit.reader.cubin import read_cubin
 from evoformer.audit.reader.host import read_host
-from evoformer.audit.reader.limits import MAX_NESTING, Unreadable
+from evoformer.audit.reader.limits import MAX_NESTING, Unreadable, within_memory
 from evoformer.audit.reader.sources import File, Opener, Source, open_file
 from evoformer.audit.reader.tree import list_tree
 from evoformer.runtime.manifest import MANIFEST_NAME
@@ -52,23 +52,29 @@ class _Scanner:
         if not any(map(_may_hold_kernels, binaries[before:])):
             self.inventory.without_code.append(path)
 
+    @within_memory()
     def _read_tree(self, root: str) -> None:
         tree = list_tree(root)
         self.inventory.skipped_links |= tree.skipped_links
         for path, fault in tree.unreadable.items():
             self._add(Binary(path, tree.package_of(path), faults=[fault]))
         files = {path: functools.partial(open_file, path) for path in tree.files}
-        self._read_files(files, tree.package_of, depth=0)
+        self._read_files(files, tree.package_of, depth=0, special=tree.special)
 
     def _read_files(
-        self, files: Mapping[str, Opener], package_of: Callable[[str], str], depth: int
+        self,
+        files: Mapping[str, Opener],
+        package_of: Callable[[str], str],
+        depth: int,
+        special: Container[str] = (),
     ) -> None:
         done: set[str] = set()
         for path in own.find_own_folders(files):
             self._on_file(path)
-            folder = own.OwnFolder(path, files)
+            folder = own.OwnFolder(path, files, special)
             self._add(folder.read(package_of(os.path.join(path, MANIFEST_NAME))))
             done |= folder.files_read
+            self.inventory.unusable |= folder.unusable
         for path, opener in files.items():
             if path not in done:
                 self._on_file(path)
@@ -88,6 +94,7 @@ class _Scanner:
         self._seen.add((package, source.identity))
         return len(self._seen) > count
 
+    @within_memory()
     def _read(
         self, source: Source, path: str, package: str, depth: int, is_named: bool = False
     ) -> bool:

@@ -17,6 +17,7 @@ class Tree:
 
     root: str
     files: list[str] = field(default_factory=list)
+    special: set[str] = field(default_factory=set)  # FIFOs, sockets and devices
     unreadable: dict[str, str] = field(default_factory=dict)
     skipped_links: dict[str, str] = field(default_factory=dict)
     # For each folder that Python packages are installed in, the distribution that owns each file.
@@ -72,6 +73,8 @@ def _list_folder(tree: Tree, folder: str) -> list[os.DirEntry[str]]:
                 folders.append(entry)
             elif entry.is_file():
                 tree.files.append(entry.path)
+            else:
+                tree.special.add(entry.path)
         except PermissionError as error:
             tree.unreadable[entry.path] = f"it cannot be read ({error.strerror})"
         except OSError as error:
