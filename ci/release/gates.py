@@ -24,6 +24,15 @@ from evoformer.runtime.manifest import load_manifest, native_dir
 Launcher(load_manifest(native_dir()))
 """
 
+# `evoformer targets` refuses a launcher for another CPU, and the image has no Python for that CPU.
+_RUN_AS_ON_CPU = """
+import os, runpy, sys
+_, cpu, *sys.argv = sys.argv
+system = os.uname_result((*os.uname()[:4], cpu))
+os.uname = lambda: system
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
 
 def check_size(wheel: Path, matrix: Matrix) -> str:
     if (size := wheel.stat().st_size) > matrix.max_wheel_bytes:
@@ -80,10 +89,12 @@ def _check_audit(wheel: Path, archs: str, site: Path) -> str:
 
 
 def _check_import(archs: str, site: Path, cross_compiler: str | None, cpu: str) -> str:
-    _output(str(site / "bin/evoformer"), "targets", archs, site=site)
+    targets = [str(site / "bin/evoformer"), "targets", archs]
     if not cross_compiler:
+        _output(*targets, site=site)
         _python(site, "-c", _IMPORT_TEST)
         return "it imports, and its launcher loads"
+    run_as_on(cpu, site, *targets)
     probe, native = site / "probe", site / "evoformer/_native"
     source = Path(__file__).with_name("probe.cpp")
     _output(cross_compiler, "-Wl,--as-needed", str(source), "-o", str(probe), "-ldl")
@@ -92,6 +103,10 @@ def _check_import(archs: str, site: Path, cross_compiler: str | None, cpu: str) 
     if answer.strip() != load_manifest(native).abi_hash:
         raise ReleaseError(f"Its launcher has the ABI hash {answer!r}. Build the wheel again.")
     return f"it imports, and its launcher loads under qemu-{cpu}"
+
+
+def run_as_on(cpu: str, site: Path, script: str, *arguments: str) -> str:
+    return _python(site, "-c", _RUN_AS_ON_CPU, cpu, script, *arguments)
 
 
 def _install(wheel: Path, site: Path) -> None:

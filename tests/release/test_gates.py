@@ -1,12 +1,13 @@
 """Each gate must stop the fault that it is for. ci/matrix shows that a sound wheel passes."""
 
+import platform
 import subprocess
 from dataclasses import replace
 
 import pytest
 
 from ci.release import ReleaseError, gates
-from ci.release.matrix import load_matrix
+from ci.release.matrix import ROOT, load_matrix
 from evoformer.archs.gpus import Version
 from evoformer.runtime.manifest import Manifest, Module
 
@@ -65,3 +66,21 @@ def test_modules_from_another_compiler_are_refused(tmp_path):
     manifest = Manifest(tmp_path, "", "", None, (Module("sm_80", "sm80", Version(13, 0), {}),))
     with pytest.raises(ReleaseError, match=r"NVRTC 13\.0 built it"):
         gates.check_compiler(manifest, MATRIX)
+
+
+def test_a_cross_built_launcher_is_judged_for_its_own_cpu(tmp_path):
+    launcher = site_with_launcher(tmp_path) / "evoformer/_native/libevoformer.so"
+    cpu, number = ("aarch64", 183) if platform.machine() == "x86_64" else ("x86_64", 62)
+    image = bytearray(launcher.read_bytes())
+    image[18] = number  # e_machine
+    launcher.write_bytes(image)
+    (script := tmp_path / "verify").write_text(
+        "import pathlib, sys\n"
+        "from evoformer.runtime import manifest as m\n"
+        "path = pathlib.Path(sys.argv[1])\n"
+        "hashes = m.hash_launcher(path.read_bytes())\n"
+        "print(m.verify_launcher(m.Manifest(path.parent, '', '', hashes, ())))\n"
+    )
+    assert gates.run_as_on(cpu, ROOT, str(script), str(launcher)) == f"{launcher}\n"
+    with pytest.raises(ReleaseError, match="another CPU type"):
+        gates.run_as_on(platform.machine(), ROOT, str(script), str(launcher))
