@@ -19,6 +19,34 @@ require() {
 
 container_engine() { echo "${CONTAINER_ENGINE:-$(type -P podman || echo docker)}"; }
 
+# nproc would take OMP_NUM_THREADS for the answer.
+cores() { env -u OMP_NUM_THREADS nproc; }
+
+find_conda() { type -P micromamba || type -P mamba || type -P conda; }
+
+# Makes the environment $1 from conda-forge's packages.
+conda_create() {
+  local conda options=(--yes --quiet --override-channels --channel conda-forge)
+  conda=$(find_conda) || die "this needs conda-forge's ${*:2}. Put micromamba or conda on PATH."
+  [[ $conda != */micromamba ]] || options+=(--no-pyc) # most modules are never imported
+  "$conda" create "${options[@]}" --prefix "$@" >&2
+}
+
+# Runs `$2 $1 $3...` to fill the folder $1, unless the same command has already done so.
+fill_once() {
+  local stamp=$1.installed
+  [[ -d $1 && -f $stamp && $(<"$stamp") == "${*:2}" ]] && return
+  rm -rf "$1" "$stamp"
+  "$2" "$1" "${@:3}"
+  echo "${*:2}" >"$stamp"
+}
+
+# What outlives a checkout.
+cache_home=${XDG_CACHE_HOME:-$HOME/.cache}/evoformer
+
+# Only on request, since some checks must really compile. An empty value turns the cache off.
+use_unit_cache() { export _EVOFORMER_UNIT_CACHE=${_EVOFORMER_UNIT_CACHE-$cache_home/units}; }
+
 # Creates the virtual environment $1 unless it is whole, and puts it first on PATH.
 enter_venv() {
   local python=${PYTHON:-python3}
@@ -32,6 +60,7 @@ enter_venv() {
 }
 
 pip_install() { python -m pip install --quiet --disable-pip-version-check "$@"; }
+pip_install_into() { pip_install --no-compile --no-warn-conflicts --target "$@"; }
 
 # pyproject.toml is the one place that lists them.
 install_build_requirements() {

@@ -1,7 +1,16 @@
-"""What every suite shares: the GPU skip, and hypothesis settings that make runs repeatable."""
+"""What every suite shares: the GPU skip, and settings that make runs repeatable."""
+
+import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+# A test that builds must see real compilations, and must leave nothing in the caller's cache.
+os.environ.pop("_EVOFORMER_UNIT_CACHE", None)
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Each core has a worker already. torch reads these when it is imported, as do child processes.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 settings.register_profile(
     "seeded",

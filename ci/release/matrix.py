@@ -22,9 +22,11 @@ class Toolchain:
 
 
 @dataclass(frozen=True)
-class Environment:
+class Torch:
     python: str
-    packages: list[str]
+    build: str
+    numpy: str = "numpy"
+    gate: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Matrix:
     cpus: dict[str, Cpu]
     toolkits: dict[str, str]
     easybuild: list[Toolchain]
-    environments: list[Environment]
+    torches: dict[str, Torch]
 
     @property
     def archs(self) -> str:
@@ -48,7 +50,7 @@ def load_matrix() -> Matrix:
     data = tomllib.loads((ROOT / "ci/matrix.toml").read_text())
     data["cpus"] = {name: Cpu(**entry) for name, entry in data["cpus"].items()}
     data["easybuild"] = [Toolchain(**entry) for entry in data["easybuild"]]
-    data["environments"] = [Environment(**entry) for entry in data["environments"]]
+    data["torches"] = {name: Torch(**entry) for name, entry in data["torches"].items()}
     return Matrix(**data)
 
 

@@ -23,6 +23,10 @@ def read(name):
     return (ROOT / name).read_text()
 
 
+def minor(version):
+    return ".".join(version.split(".")[:2])
+
+
 def test_the_default_build_is_the_matrix():
     assert MATRIX.archs == RELEASE_SET
     assert MATRIX.oldest_nvrtc == str(OLDEST_NVRTC)
@@ -52,10 +56,43 @@ def test_the_base_images_have_the_promised_glibc():
 
 
 def test_the_oldest_tested_environment_is_the_oldest_allowed():
-    oldest = MATRIX.environments[0]
+    version, oldest = next(iter(MATRIX.torches.items()))
     assert PROJECT["project"]["requires-python"] == f">={oldest.python}"
-    (bound,) = PROJECT["project"]["dependencies"]
-    assert oldest.packages[0].startswith(bound.replace(">=", "==") + ".")
+    assert PROJECT["project"]["dependencies"] == [f"torch>={minor(version)}"]
+    for name in ("README.md", "docs/sites.md"):
+        assert f"torch {minor(version)} or later" in read(name)
+
+
+def test_no_minor_version_of_torch_is_left_out():
+    *pinned, last = MATRIX.torches
+    assert [minor(version) for version in pinned] == [f"2.{n + 1}" for n in range(len(pinned))]
+    assert (last, MATRIX.torches[last].build) == ("newest", "PyPI")
+
+
+def test_the_gate_has_both_ends_and_the_first_torch_that_traces():
+    first, *_, last = MATRIX.torches
+    tracing = re.search(r"`torch.export`.*\| From torch (2\.\d+)", read("docs/api.md"))[1]
+    gate = {minor(version) for version, torch in MATRIX.torches.items() if torch.gate}
+    assert gate >= {minor(first), tracing, last}
+
+
+def test_each_torch_that_a_recipe_or_the_docs_install_is_tested():
+    folders = ("ci", "containers", "docs")
+    paths = [path for folder in folders for path in (ROOT / folder).iterdir() if path.is_file()]
+    texts = [path.read_bytes().decode(errors="replace") for path in [ROOT / "README.md", *paths]]
+    named = set(re.findall(r"(?<![\w-])torch==(\d[\d.]*\d)", "\n".join(texts)))
+    assert named
+    assert named | {entry.pytorch for entry in MATRIX.easybuild} <= MATRIX.torches.keys()
+
+
+def test_the_docs_give_the_gate():
+    testing = read("docs/testing.md")
+    gate = [f"{minor(name)} ({row.python})" for name, row in MATRIX.torches.items() if row.gate]
+    assert f"| `ci/torches` | {', '.join(gate)} |" in testing
+    code = re.sub(r"#.*", "", read(".ci/run"))
+    scripts = set(re.findall(r"\bci/[a-z]+(?=\s*$)", code, re.M))
+    table = testing.split("## The gate\n")[1].split("\n#")[0]
+    assert scripts == set(re.findall(r"^\| `(ci/[a-z]+)", table, re.M))
 
 
 def test_each_toolchain_has_an_easyconfig_that_builds_the_sdist():
