@@ -50,6 +50,26 @@ class Binary:
         return [image for fatbin in self.fatbins for image in fatbin]
 
 
+@dataclass(frozen=True)
+class RuntimeCompiler:
+    """A compiler that makes device code while a program runs, or one file's use of it."""
+
+    path: str
+    package: str
+    name: str  # "NVRTC" or "ptxas"
+    major: int | None = None  # its CUDA. A link to libnvrtc.so.12 tells no more than this
+    version: Version | None = None  # where the minor version is known too
+
+
+@dataclass(frozen=True)
+class UnreadData:
+    """A file that could not be read, and whose name says that it holds no device code."""
+
+    path: str
+    package: str
+    reason: str
+
+
 @dataclass
 class Inventory:
     binaries: list[Binary] = field(default_factory=list)
@@ -57,3 +77,8 @@ class Inventory:
     unusable: dict[str, str] = field(default_factory=dict)  # PATHs, and files of our own
     skipped_links: dict[str, str] = field(default_factory=dict)
     without_code: list[str] = field(default_factory=list)  # PATHs that were read, and hold none
+    compiler_users: list[RuntimeCompiler] = field(default_factory=list)  # link or load one
+    compilers: list[RuntimeCompiler] = field(default_factory=list)  # the compilers' own files
+    unread_data: list[UnreadData] = field(default_factory=list)
+    # The PATH that each package of these three lists, and of `binaries`, was found under.
+    found_under: dict[str, str] = field(default_factory=dict)
