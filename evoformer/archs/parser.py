@@ -5,55 +5,52 @@ Order, spelling and repeats are gone from its result, so they can change nothing
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
-from evoformer.archs import native, pasted, products
-from evoformer.archs.gpus import GPUS, Version, is_newer_than_known
+from evoformer.archs import entries, gres, listings, pasted
+from evoformer.archs.gpus import GPUS, Version
 from evoformer.archs.targets import Target
 from evoformer.errors import ArchListError
 
-RELEASE_SET = "6.0;7.0;7.5;8.0+PTX;9.0;10.0;12.0"
+RELEASE_SET = entries.RELEASE_SET
 VARIABLES = ("EVOFORMER_ARCHS", "TORCH_CUDA_ARCH_LIST")
 
-# Real GPUs that no family serves. They parse, so that the answer can be "too old", not "unknown".
-_RETIRED = {Version(*pair) for pair in [(2, 0), (2, 1), (3, 0), (3, 2), (3, 5), (3, 7)]}
-_HOPPER = Version(9, 0)
-_EXAMPLES = "Write compute capabilities or products, such as '7.0;8.0;9.0+PTX' or 'V100,A100'."
-
-_SEPARATOR = r"\s,;|/"
-_WORD = re.compile(rf"[^{_SEPARATOR}]+")
 _DECIMAL_COMMA = re.compile(r"(?<![\w.])(?=(\d\d?),(\d)(?![\d.]))")
+_PLACES_SHOWN = 8
 
 
-def _entry(pattern: str) -> re.Pattern[str]:
-    pattern = pattern.replace("~", "[ _-]?")
-    return re.compile(rf"(?:{pattern})(?P<ptx> ?\+ ?ptx)?(?![^{_SEPARATOR}])")
+class UnknownGpuError(ArchListError):
+    """Slurm lists GPUs without saying which they are. `gpus` holds those that it does name."""
 
-
-def _product(pattern: str) -> re.Pattern[str]:
-    return _entry(rf"(?:(?:{products.BRANDS})~)*(?:{pattern})(?:~(?:{products.VARIANTS}))*")
-
-
-_NUMBER = _entry(
-    r"(?:(?P<prefix>sm|cc|compute)~)?(?P<digits>[0-9]{1,3})(?:\.(?P<minor>[0-9]))?"
-    r"(?P<suffix>[af]?)(?:-(?P<kind>real|virtual))?"
-)
-_NATIVE = _entry("native|auto")
-_NAMES = [
-    (_entry("all~major|all"), RELEASE_SET.lower()),
-    *((_product(pattern), meaning) for meaning, pattern in products.PRODUCTS.items()),
-    *((_entry(re.escape(name)), meaning) for name, meaning in products.ARCHITECTURES.items()),
-]
-_AMBIGUOUS = [(_product(pattern), choices) for pattern, choices in products.AMBIGUOUS.items()]
+    def __init__(self, places: dict[str, list[str]], known: set[Target]) -> None:
+        self.gpus = tuple(sorted({target.capability for target in known}))
+        self.unknown = [f"{what}{_located(where)}" for what, where in places.items()]
+        self.cure = f"{gres.NAME_THE_TYPE} Or write the list yourself."
+        others = f" The others are '{';'.join(map(str, self.gpus))}'." if known else ""
+        super().__init__(f"Unknown: {'; '.join(self.unknown)}. {self.cure}{others}")
 
 
 def parse_targets(text: str) -> tuple[Target, ...]:
     """The targets that a list asks for, sorted."""
-    entries = pasted.clean(text)
-    _refuse_decimal_commas(entries)
-    targets = set(_scan(entries))
+    plain = pasted.plain(text)
+    rows = listings.read_listing(plain) or listings.read_headless(plain)
+    targets: set[Target] = set()
+    if not rows:
+        rest, resources = gres.extract(plain)
+        rows = [listings.Row(gres=resource) for resource in resources]
+        rest = pasted.clean(rest)
+        _refuse_decimal_commas(rest)
+        targets.update(entries.scan(rest))
+    unknown: dict[str, list[str]] = {}
+    for row in rows:
+        for gpu in gres.gpus_of(row.gres, row.features):
+            targets.update(gpu.targets)
+            if not gpu.targets:
+                unknown.setdefault(gres.describe_unknown(gpu.name), []).append(row.place)
+    if unknown:
+        raise UnknownGpuError(unknown, targets)
     if not targets:
-        raise ArchListError(f"The list {text!r} names no GPU. {_EXAMPLES}")
+        raise ArchListError(f"The list {text[:200]!r} names no GPU. {entries.EXAMPLES}")
     return tuple(sorted(targets))
 
 
@@ -76,66 +73,15 @@ def requested_targets(argument: str | None = None) -> tuple[tuple[Target, ...], 
 def format_targets(targets: Iterable[Target]) -> str:
     """A list in torch's spelling that parses back to `targets`."""
     remaining = set(targets)
-    entries = []
+    words = []
     for target in sorted(remaining):
         ptx = Target(True, target.capability)
         if not target.is_ptx:
-            entries.append(f"{target.capability}{target.suffix}{'+PTX' * (ptx in remaining)}")
+            words.append(f"{target.capability}{target.suffix}{'+PTX' * (ptx in remaining)}")
             remaining.discard(ptx)
         elif target in remaining:
-            entries.append(str(target))
-    return ";".join(entries)
-
-
-def _scan(text: str) -> Iterator[Target]:
-    # Product names hold spaces, which also separate entries, so the text cannot be split first.
-    position = 0
-    while word := _WORD.search(text, position):
-        targets, position = _read_entry(text, word.start())
-        yield from targets
-
-
-def _read_entry(text: str, start: int) -> tuple[list[Target], int]:
-    named = [(found, meaning) for name, meaning in _NAMES if (found := name.match(text, start))]
-    if named:
-        match, meaning = max(named, key=lambda candidate: candidate[0].end())
-        targets = list(_scan(meaning))
-    elif found := _NUMBER.match(text, start):
-        match, targets = found, [_read_number(found)]
-    elif found := _NATIVE.match(text, start):
-        match, targets = found, [_machine_code(gpu, "") for gpu in native.local_gpus()]
-    else:
-        raise _unreadable(text, start)
-    if match["ptx"]:
-        targets.append(Target(True, max(target.capability for target in targets)))
-    return targets, match.end()
-
-
-def _read_number(match: re.Match[str]) -> Target:
-    number, suffix = int(match["digits"]), match["suffix"]
-    if match["minor"]:
-        gpu = Version(number, int(match["minor"]))
-    elif not match["prefix"] and Version(number, 0) in GPUS:
-        gpu = Version(number, 0)  # YAML reads 8.0 as a number and writes it back as 8
-    else:
-        gpu = Version(*divmod(number, 10))
-
-    if gpu not in GPUS and gpu not in _RETIRED and not is_newer_than_known(gpu):
-        known = ", ".join(map(str, GPUS))
-        raise ArchListError(f"{match[0]!r} is no GPU's compute capability. These are: {known}.")
-    first = {"": gpu, "a": _HOPPER, "f": Version(10, 0)}[suffix]
-    if gpu < first:
-        raise ArchListError(
-            f"{match[0]!r} does not exist: the suffix '{suffix}' starts at {first}. Write '{gpu}'."
-        )
-    if match["prefix"] == "compute" or match["kind"] == "virtual":
-        return Target(True, gpu)  # PTX is for later GPUs, which a suffix would rule out
-    return _machine_code(gpu, suffix)
-
-
-def _machine_code(gpu: Version, suffix: str) -> Target:
-    # sm_90a loads on every GPU that sm_90 does, and may use all of Hopper's instructions.
-    return Target(False, gpu, "a" if gpu == _HOPPER else suffix)
+            words.append(str(target))
+    return ";".join(words)
 
 
 def _refuse_decimal_commas(text: str) -> None:
@@ -147,12 +93,7 @@ def _refuse_decimal_commas(text: str) -> None:
             )
 
 
-def _unreadable(text: str, start: int) -> ArchListError:
-    for pattern, choices in _AMBIGUOUS:
-        if match := pattern.match(text, start):
-            return ArchListError(
-                f"{match[0]!r} is ambiguous: it could be {choices}. Write the compute capability."
-            )
-    # Quote up to the next number or hard separator, so that a name of several words stays whole.
-    entry = re.split(r"[\n,;]| (?=\d+\.\d)", text[start:], maxsplit=1)[0].strip()
-    return ArchListError(f"{entry[:60]!r} is not a GPU that evoformer knows. {_EXAMPLES}")
+def _located(places: list[str]) -> str:
+    names = [repr(place)[1:-1] for place in dict.fromkeys(places) if place]
+    more = f" and {len(names) - _PLACES_SHOWN} more" if len(names) > _PLACES_SHOWN else ""
+    return f" on {', '.join(names[:_PLACES_SHOWN])}{more}" if names else ""

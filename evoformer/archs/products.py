@@ -28,18 +28,18 @@ PRODUCTS = {
     "5.0": r"m10|gtx~750",
     "5.2": r"m4|m6|m40|m60|m[2456]000|gtx~9[5-8]0|gtx~titan~x",
     "5.3": r"jetson~(?:nano|tx1)",
-    "6.0": r"g?p100",
+    "6.0": r"g?p100l?",
     "6.1": r"p4|p6|p40|p[12456]000|p2200|(?:gtx~)?10[5-8]0|titan~xp|titan~x~pascal",
     "6.2": r"jetson~tx2",
-    "7.0": r"g?v100s?|titan~v",
+    "7.0": r"g?v100[slx]?|titan~v",
     "7.2": r"(?:jetson~)?(?:agx~)?xavier",
     "7.5": r"t4g?|t[46]00|t1000|(?:gtx~)?16[356]0|(?:rtx~)?20[678]0|titan~rtx"
     r"|quadro~rtx~[3456]000|rtx~8000",
-    "8.0": r"a100x?|a800|a30x?",
+    "8.0": r"a100[xlf]?|a800|a30x?",
     "8.6": r"a2|a10[gm]?|a16|a40|(?:rtx~)?a(?:400|[1-6]000|[45]500)|(?:rtx~)?30[5-9]0",
     "8.7": r"(?:jetson~)?(?:agx~)?orin(?:~nano|~nx)?",
     "8.9": r"l2|l4|l20|l40[sg]?|(?:rtx~)?40[5-9]0|(?:rtx~)?[1-6]\d\d0(?:~sff)?~ada",
-    "9.0": r"h100|h200|h800|h20|gh200|grace~hopper",
+    "9.0": r"h100l?|h200|h800|h20|gh200|grace~hopper",
     "10.0": r"b100|g?b200",
     "10.3": r"g?b300",
     "11.0": r"(?:jetson~)?(?:agx~)?thor",
@@ -57,5 +57,9 @@ AMBIGUOUS = {
 BRANDS = r"nvidia|tesla|geforce|quadro|grid|hgx|dgx"
 VARIANTS = (
     r"\d+~gi?b|\d+g|hbm\d?e?|sxm\d?|pcie|nvl\d*|nvlink|dgxs|fhhl|ls|ac|3e|ti|super|d|sff|mig"
-    r"|\dg\.\d+gb|\d+[cq]|generation|laptop|gpu|server|workstation|edition|max-q|with|design"
+    r"|(?:\dc\.)?\dg\.\d+gb(?:\+me)?|\d+[cq]|generation|laptop|gpu|server|workstation|edition"
+    r"|max-q|with|design|(?<=[_-])\d{1,3}"  # the last is a site's word for the memory: a100_80
 )
+
+# Sizes in GB that are also the number of a compute capability, as in "h100 80".
+SIZES_LIKE_CAPABILITIES = {80: r"[ah][18]00", 120: r"gh200"}

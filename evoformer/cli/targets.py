@@ -3,15 +3,17 @@
 import argparse
 import json
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
 from evoformer._table import format_table
-from evoformer.archs.gpus import GPUS
-from evoformer.archs.parser import parse_gpus
+from evoformer.archs.gpus import GPUS, Version
+from evoformer.archs.parser import UnknownGpuError, parse_gpus
 from evoformer.audit import contents
 from evoformer.cli import options, status
+from evoformer.doctor import torch_builds
 from evoformer.errors import InstallationError
 from evoformer.runtime.coverage import describe, format_coverage, select_each
 from evoformer.runtime.manifest import (
@@ -40,7 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    required = parse_gpus(" ".join(arguments.gpus)) if arguments.gpus else ()
+    required, unknown = _read_list(arguments.gpus)
+    warnings = _torch_warnings(required, arguments.driver)
     manifest = load_manifest(native_dir())
     forced = os.environ.get("EVOFORMER_TARGET", "").strip() or None
     damage = _find_damage(manifest)
@@ -60,6 +63,8 @@ def run(arguments: argparse.Namespace) -> int:
             "forced": forced,
             "gpus": [describe(selection) for selection in selections],
             "damage": damage,
+            "unknown": unknown,
+            "warnings": warnings,
         }
         print(json.dumps(report))
     else:
@@ -71,9 +76,31 @@ def run(arguments: argparse.Namespace) -> int:
             format_coverage(selections),
             *(selection.explain() for selection in findings),
             *(f"Damaged: {fault}" for fault in damage.values()),
+            *(f"Unknown: {message}" for message in unknown),
+            *(f"Warning: {warning}" for warning in warnings),
         ]
         print("\n\n".join(parts))
-    return status.FINDING if findings or damage else status.OK
+    return status.FINDING if findings or damage or unknown else status.OK
+
+
+def _read_list(words: list[str]) -> tuple[tuple[Version, ...], list[str]]:
+    """The GPUs, and a message for each that Slurm lists without saying what it is."""
+    try:
+        return parse_gpus(" ".join(words)) if words else (), []
+    except UnknownGpuError as error:
+        if not error.gpus:
+            raise
+        return error.gpus, [f"{what}. {error.cure}" for what in error.unknown]
+
+
+def _torch_warnings(gpus: tuple[Version, ...], driver: Version | None) -> list[str]:
+    """Only warnings, since the nodes may use another torch than this login node does."""
+    torch = torch_builds.torch_on_disk() if gpus else None
+    if not torch:
+        return []
+    reasons = dict.fromkeys(filter(None, (torch.why_not_on(gpu, driver) for gpu in gpus)))
+    cure = torch_builds.recommend(list(gpus), driver, platform.machine())
+    return [f"the torch installed here, {torch.version}, {why}. {cure}" for why in reasons]
 
 
 def _describe_module(module: Module) -> dict[str, str | int]:

@@ -1,6 +1,7 @@
 """Examines a node: the install, the driver, torch, then each GPU. A fault becomes a problem."""
 
 import importlib.metadata
+import os
 import platform
 import time
 from collections.abc import Callable
@@ -30,7 +31,7 @@ _SUSPECT_THE_GPU = (
 
 def examine(announce: Callable[[str], None]) -> NodeReport:
     """`announce` is told of anything that will take long."""
-    node = NodeReport(platform.node(), _own_version())
+    node = NodeReport(platform.node(), _own_version(), os.environ.get("SLURMD_NODENAME") or None)
     _find_gpus(node)
     _find_torch(node)
     _find_replacements(node)

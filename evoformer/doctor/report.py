@@ -36,6 +36,7 @@ class GpuReport:
 class NodeReport:
     host: str
     version: str | None
+    slurm_name: str | None = None  # which need not be the host's
     driver: Version | None = None
     torch: TorchBuild | None = None
     gpus: list[GpuReport] = field(default_factory=list)
@@ -50,6 +51,7 @@ class NodeReport:
 def as_json(node: NodeReport) -> dict[str, Any]:
     return {
         "host": node.host,
+        "node": node.slurm_name,
         "ok": node.ok,
         "version": node.version,
         "driver": str(node.driver) if node.driver else None,

@@ -1,9 +1,17 @@
 """Whether a build of torch has code for a GPU, and which build to install when it has none."""
 
+import importlib.util
+import mmap
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from evoformer.archs.gpus import Version
 from evoformer.archs.targets import Target
+
+_FIRST_IN_CUDA_13 = Version(7, 5)
+# The constant that torch._C._cuda_getArchFlags() returns.
+_ARCH_FLAGS = re.compile(rb"(sm_(?<=\0sm_)[1-9]\d\d?[af]?(?: (?:sm|compute)_[1-9]\d\d?[af]?)*)\0")
 
 
 @dataclass(frozen=True)
@@ -12,15 +20,18 @@ class TorchBuild:
     cuda: Version | None  # None in a build for the CPU or for ROCm
     targets: tuple[Target, ...]
 
-    def why_not_on(self, gpu: Version, driver: Version) -> str | None:
+    def why_not_on(self, gpu: Version, driver: Version | None) -> str | None:
+        """`driver` is None for any that is new enough."""
         if self.cuda is None:
             return "is built without CUDA"
         fitting = [target for target in self.targets if target.loads_on(gpu)]
         if self.targets and not fitting:
             return f"has no code for {gpu} GPUs, only {', '.join(map(str, self.targets))}"
+        if not self.targets and self.cuda.major >= 13 and gpu < _FIRST_IN_CUDA_13:
+            return f"has no code for {gpu} GPUs, which CUDA {self.cuda} cannot compile for"
         needs = [target.oldest_driver(self.cuda) for target in fitting]
         needed = min(needs, default=Version(self.cuda.major, 0))
-        if driver < needed:
+        if driver and driver < needed:
             return f"needs a driver for CUDA {needed} or later, and this one is for CUDA {driver}"
         return None
 
@@ -47,7 +58,34 @@ def installed_torch() -> TorchBuild:
     return parse_build(str(torch.__version__), torch.version.cuda, targets or "")
 
 
-def recommend(gpus: list[Version], driver: Version, cpu_type: str) -> str:
+def torch_on_disk() -> TorchBuild | None:
+    """Reads torch's files, since importing it takes seconds. None if there is none to be read."""
+    try:
+        spec = importlib.util.find_spec("torch")
+        if not spec or not spec.origin:
+            return None
+        folder = Path(spec.origin).parent
+        source = (folder / "version.py").read_text(errors="replace")
+    except (OSError, ValueError):
+        return None
+    version = re.search(r"(?m)^__version__\b.*= *['\"]([\w.+-]+)", source)
+    cuda = re.search(r"(?m)^cuda\b.*= *['\"](\d+\.\d+)", source)
+    if not version:
+        return None
+    targets = _arch_flags(folder / "lib" / "libtorch_python.so") if cuda else ""
+    return parse_build(version[1], cuda[1] if cuda else None, targets)
+
+
+def _arch_flags(library: Path) -> str:
+    try:
+        with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as image:
+            found: list[bytes] = _ARCH_FLAGS.findall(image)
+    except (OSError, ValueError):  # the second is for an empty file
+        return ""
+    return max(found, key=len, default=b"").decode()
+
+
+def recommend(gpus: list[Version], driver: Version | None, cpu_type: str) -> str:
     """A cure that serves all of `gpus` at once."""
     names = " and ".join(map(str, sorted(set(gpus))))
     if cpu_type == "x86_64":
@@ -58,7 +96,8 @@ def recommend(gpus: list[Version], driver: Version, cpu_type: str) -> str:
                     f"pip install --force-reinstall torch=={build.version}"
                 )
     archs = ";".join(map(str, sorted(set(gpus))))
+    built_for = f"is built for CUDA {driver} or older and " if driver else ""
     return (
-        f"Install a torch that is built for CUDA {driver} or older and has code for {names}, "
+        f"Install a torch that {built_for}has code for {names}, "
         f"from https://pytorch.org/get-started or from source with TORCH_CUDA_ARCH_LIST='{archs}'."
     )

@@ -146,3 +146,34 @@ def test_it_needs_nothing_but_the_standard_library():
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
     assert "machine code" in result.stdout
+
+
+def test_a_gpu_with_no_type_is_a_finding_beside_the_known_ones(ask):
+    status, report = ask("NODELIST GRES\nv1 gpu:v100:4\nh[1-4] gpu:4")
+    assert (status, loads(report)) == (1, [("7.0", "sm_70")])
+    assert "no type on h[1-4]" in report["unknown"][0]
+
+
+@pytest.mark.parametrize(
+    ("cuda", "library", "arguments", "said"),
+    [
+        ("'13.0'", b"\0sm_90\0\0sm_75 sm_80\0", ["V100"], "no code for 7.0 GPUs, only sm_75"),
+        ("'13.0'", b"", ["V100"], "no code for 7.0"),
+        ("'13.0'", b"\0sm_80\0", ["A100", "--driver", "12.4"], "needs a driver for CUDA 13.0"),
+        ("None", b"", ["V100", "A100"], "without CUDA"),
+        ("'12.8'", b"\0sm_70 sm_80\0", ["V100", "A100"], None),
+        ("'13.0'", b"\0sm_80\0", [], None),
+    ],
+)
+def test_the_torch_beside_it_is_read_but_not_imported(
+    ask, tmp_path, monkeypatch, cuda, library, arguments, said
+):
+    (tmp_path / "torch/lib").mkdir(parents=True)
+    (tmp_path / "torch/__init__.py").write_text("raise SystemExit('imported')")
+    (tmp_path / "torch/version.py").write_text(f"__version__ = '2.9'\ncuda: Optional[str] = {cuda}")
+    (tmp_path / "torch/lib/libtorch_python.so").write_bytes(library)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "torch", raising=False)
+    status, report = ask(*arguments)
+    assert status == 0
+    assert [said in warning for warning in report["warnings"]] == ([True] if said else [])
