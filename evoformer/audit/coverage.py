@@ -2,9 +2,10 @@
 
 import enum
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import NamedTuple
 
+from evoformer.archs.drivers import driver_mismatch
 from evoformer.archs.gpus import Version
 from evoformer.archs.targets import Target
 from evoformer.audit.inventory import Binary, Fatbin, OwnModules
@@ -34,23 +35,30 @@ class Coverage(NamedTuple):
         return self.code not in (Code.NONE, Code.UNKNOWN)
 
 
-def of_binary(
+def parts_of(
     binary: Binary, gpus: tuple[Version, ...], driver: Version | None
-) -> dict[Version, Coverage]:
-    """Empty for a file that has no kernels for any GPU."""
+) -> dict[Version, set[Coverage]]:
+    """What each GPU gets from the file's fatbins. Empty if it has no kernels for any GPU."""
     if binary.own:
-        return {gpu: _of_own_modules(binary.own, gpu, driver) for gpu in gpus}
-    rows = {
-        _of_fatbin(fatbin, binary.unregistered, gpus, driver)
-        for fatbin in binary.fatbins
-        if any(image.kernels or image.fault for image in fatbin)
-    }
-    if binary.faults:
-        rows.add((Coverage(Code.UNKNOWN),) * len(gpus))
-    return {gpu: combine([row[index] for row in rows]) for index, gpu in enumerate(gpus) if rows}
+        parts = {gpu: {_of_own_modules(binary.own, gpu, driver)} for gpu in gpus}
+    else:
+        rows = {
+            _of_fatbin(fatbin, binary.unregistered, gpus, driver)
+            for fatbin in binary.fatbins
+            if any(image.kernels or image.fault for image in fatbin)
+        }
+        if binary.faults:
+            rows.add((Coverage(Code.UNKNOWN),) * len(gpus))
+        parts = {gpu: {row[index] for row in rows} for index, gpu in enumerate(gpus) if rows}
+    return parts | {gpu: {Coverage(Code.NONE)} for gpu in parts if driver_mismatch(gpu, driver)}
 
 
-def combine(parts: Sequence[Coverage]) -> Coverage:
+def loaded_by(fatbin: Fatbin, gpus: tuple[Version, ...], driver: Version | None) -> list[Fatbin]:
+    """For each GPU, the images that its driver would take."""
+    return [[fatbin[i] for i in choice] for choice in _choices(_labels(fatbin), gpus, driver)]
+
+
+def combine(parts: Collection[Coverage]) -> Coverage:
     codes = {part.code for part in parts}
     if Code.UNKNOWN in codes:
         code = Code.UNKNOWN
@@ -65,10 +73,13 @@ def combine(parts: Sequence[Coverage]) -> Coverage:
 def _of_fatbin(
     fatbin: Fatbin, unregistered: frozenset[str], gpus: tuple[Version, ...], driver: Version | None
 ) -> tuple[Coverage, ...]:
-    labels = tuple((image.target, image.compiler, image.is_intermediate) for image in fatbin)
-    choices = _choices(labels, gpus, driver)
+    choices = _choices(_labels(fatbin), gpus, driver)
     found = {choice: _of_choice(fatbin, choice, unregistered, driver) for choice in set(choices)}
     return tuple(found[choice] for choice in choices)
+
+
+def _labels(fatbin: Fatbin) -> _Labels:
+    return tuple((image.target, image.compiler, image.is_intermediate) for image in fatbin)
 
 
 @functools.lru_cache(maxsize=1024)  # a library's fatbins share a few lists of targets

@@ -1,7 +1,6 @@
 """A verdict as text and as JSON."""
 
 import os
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +9,9 @@ from evoformer.archs.gpus import Version
 from evoformer.audit.coverage import Code, Coverage
 from evoformer.audit.demangle import demangle
 from evoformer.audit.inventory import Binary, Fatbin, kernels_of
-from evoformer.audit.policy import Finding, PackageCoverage, Severity
+from evoformer.audit.packages import PackageCoverage
+from evoformer.audit.policy import Finding, Severity
+from evoformer.audit.summary import summarise
 from evoformer.audit.terminal import printable
 from evoformer.audit.verdict import Verdict
 
@@ -43,6 +44,8 @@ def as_json(verdict: Verdict, details: bool) -> dict[str, Any]:
                 "message": finding.message,
                 "gpus": list(map(str, finding.gpus)),
                 "kernels": [spellings[name] for name in _shown(finding, details)],
+                "package": finding.package or None,
+                "waived": finding.waiver.reason if finding.waiver else None,
             }
             for finding in verdict.findings
         ],
@@ -92,14 +95,19 @@ def as_text(verdict: Verdict, details: bool) -> str:
     findings = [
         _finding_text(finding, spellings, details)
         for finding in verdict.findings
-        if details or finding.severity is not Severity.NOTE or finding.rule == "link"
+        if details or _is_always_shown(finding)
     ]
     tables = [_table(verdict, details)] if any(p.gpus for p in verdict.packages) else []
     if not tables and not verdict.has_unusable_path:
         tables = ["Found no kernel for any GPU."]
     if details:
         tables += [_contents(file.binary) for package in verdict.packages for file in package.files]
-    return "\n\n".join([*tables, *findings, _summary(verdict, details)])
+    return "\n\n".join([*tables, *findings, printable(summarise(verdict, details))])
+
+
+def _is_always_shown(finding: Finding) -> bool:
+    is_note = finding.severity is Severity.NOTE and not finding.waiver
+    return not is_note or finding.rule in ("link", "run-time-compiler")
 
 
 def _table(verdict: Verdict, details: bool) -> str:
@@ -113,17 +121,11 @@ def _table(verdict: Verdict, details: bool) -> str:
         rows.append((name, package.gpus))
         for file in package.files if details else ():
             if file.gpus and file.binary.path != package.path:
-                rows.append((f"  {_inside(package, file.binary)}", file.gpus))
+                rows.append((f"  {package.inside(file.binary.path)}", file.gpus))
     cells = [[printable(name), *(_cell(row[gpu]) for gpu in gpus)] for name, row in rows]
     used = {row[gpu].code for _, row in rows for gpu in gpus}
     legend = "; ".join(text for code, text in _LEGEND.items() if code in used)
     return f"{format_table(['Package', *map(str, gpus)], cells)}\n({legend})"
-
-
-def _inside(package: PackageCoverage, binary: Binary) -> str:
-    """A distribution's files lie beside its name, and a wheel's or a folder's under it."""
-    path = binary.path.removeprefix(f"{package.path}/")
-    return path if path != binary.path else path.removeprefix(f"{os.path.dirname(package.path)}/")
 
 
 def _columns(verdict: Verdict) -> list[Version]:
@@ -158,7 +160,10 @@ def _contents(binary: Binary) -> str:
 
 def _finding_text(finding: Finding, spellings: dict[str, str], details: bool) -> str:
     def lines() -> Iterator[str]:
-        yield f"{finding.severity.name.lower()} [{finding.rule}] {finding.path}: {finding.message}"
+        label = "waived" if finding.waiver else finding.severity.name.lower()
+        yield f"{label} [{finding.rule}] {finding.path}: {finding.message}"
+        if finding.waiver:
+            yield f"    Reason: {finding.waiver.reason}"
         shown = _shown(finding, details)
         for name in map(spellings.__getitem__, shown):
             is_whole = details or len(name) <= _NAME_WIDTH
@@ -167,21 +172,6 @@ def _finding_text(finding: Finding, spellings: dict[str, str], details: bool) ->
             yield f"    and {hidden} more"
 
     return "\n".join(map(printable, lines()))
-
-
-def _summary(verdict: Verdict, details: bool) -> str:
-    counts = Counter(finding.severity for finding in verdict.findings)
-    tally = ", ".join(
-        f"{count} {severity.name.lower()}{'s' * (count > 1)}" for severity, count in counts.items()
-    )
-    if not verdict.ok:
-        head = "Failed"
-    elif verdict.demand.required:
-        head = f"Has code for {', '.join(map(str, verdict.gpus))}"
-    else:
-        head = "No GPU was required, and no error was found"
-    hint = " --details shows more." if tally and not details else ""
-    return f"{head}: {tally}.{hint}" if tally else f"{head}."
 
 
 def _shown(finding: Finding, details: bool) -> tuple[str, ...]:

@@ -14,7 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "paths",
         nargs="+",
         metavar="PATH",
-        help="a wheel, library, object file, executable, cubin, fatbin, PTX file or folder",
+        help="a wheel, conda package, container image (SIF, squashfs, docker or OCI archive), tar "
+        "file, library, object file, executable, cubin, fatbin, PTX file or folder",
     )
     parser.add_argument(
         "--require",
@@ -23,23 +24,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="GPUs that every package must have code for, such as '7.0;8.0' or V100,A100",
     )
     options.add_driver(parser)
-    parser.add_argument("--strict", action="store_true", help="treat warnings as errors")
+    parser.add_argument(
+        "--strict", action="store_true", help="treat warnings about a required GPU as errors"
+    )
+    add_policy(parser)
+    parser.add_argument(
+        "--allow-cpu-only", action="store_true", help="pass even if no PATH has any device code"
+    )
     parser.add_argument(
         "-v", "--details", action="store_true", help="show each file, and every kernel concerned"
     )
     options.add_json(parser)
 
 
+def add_policy(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--policy", metavar="FILE", help="the site's waivers and severities (TOML)")
+
+
 def run(arguments: argparse.Namespace) -> int:
-    from evoformer.audit import policy, report, terminal, verdict
+    from evoformer.audit import policy, report, site_policy, terminal, verdict
     from evoformer.audit.reader.scan import scan
 
     # Each list is parsed alone, so that an empty one, from an unset variable, is refused.
     required = {gpu for text in arguments.require or () for gpu in parse_gpus(text)}
+    site = None if arguments.policy is None else site_policy.load(arguments.policy)
     with terminal.progress(sys.stderr) as on_file:
         inventory = scan(arguments.paths, on_file)
-    demand = policy.Demand(tuple(sorted(required)), arguments.driver)
-    found = verdict.judge(inventory, demand, arguments.strict)
+    demand = policy.Demand(tuple(sorted(required)), arguments.driver, arguments.allow_cpu_only)
+    found = verdict.judge(inventory, demand, arguments.strict, site)
 
     if arguments.json:
         print(json.dumps(report.as_json(found, arguments.details)))

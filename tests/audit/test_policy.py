@@ -102,11 +102,16 @@ def test_kernels_that_differ_are_named(audit):
     assert [audit(data).status, audit(data, "--strict").status] == [0, 1]
 
 
-def test_a_near_empty_kernel_is_a_note_even_when_strict(audit):
+def test_a_near_empty_kernel_counts_only_on_a_required_gpu(audit):
     slices = entry("sm_70", {"k": 256, "j": 256}), entry("sm_80", {"k": 9000, "j": 384})
-    outcome = audit(library(fatbin(*slices)), "--require=7.0", "--strict")
-    assert (outcome.status, outcome.rules("note")) == (0, ["near-empty"])
+    data = library(fatbin(*slices))
+    outcome = audit(data, "--require=7.5;8.0", "--strict")
+    assert (outcome.status, outcome.covered) == (1, ["8.0"])
     assert outcome.finding("near-empty")["kernels"] == ["k"]
+    assert audit(data, "--require=7.0").rules("warning") == ["near-empty"]
+    for options in ["--require=8.0"], []:
+        outcome = audit(data, *options, "--strict")
+        assert (outcome.status, outcome.rules("note")) == (0, ["near-empty"])
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,93 @@
+"""The gaps that NVIDIA and PyTorch leave on purpose in their libraries, known by file name."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from evoformer.archs.gpus import Version
+from evoformer.audit.coverage import Code, Coverage
+from evoformer.audit.inventory import Binary
+
+
+def _libraries(names: str) -> re.Pattern[str]:
+    """Also matches a static library's members, and the hash that auditwheel adds to a name."""
+    ending = r"(?:-[0-9a-f]{8})*\.(?:so(?:\.\d+)*|a(?:\([^/]*\))?)"
+    return re.compile(rf"lib(?:{names})(?:_static\w*)?{ending}")
+
+
+_NVIDIA = _libraries(
+    r"cublas(?:Lt|Mp)?|cudnn(?:_(?:adv|cnn|ops|engines|graph|heuristic|ext)\w*)?|cudss|cufftw?|"
+    r"cufftMp|cufile|curand|cusolver(?:Mg|Mp)?|cusparse(?:Lt)?|cutensor(?:Mg)?|custatevec|"
+    r"cutensornet|nccl|npp(?:c|s|i(?:al|cc|dei|f|g|m|st|su|tc))|nvjpeg(?:2k)?|nvcomp|"
+    r"nvshmem(?:_host|_device)?|nvinfer(?:_plugin|_lean)?"
+)
+_CUFILE = _libraries("cufile")
+_TORCH = _libraries("torch_cuda")
+_TORCH_KERNELS = _libraries("torch_cuda|torch_nvshmem")
+_TORCH_MAGMA = _libraries("torch_cuda_linalg")
+_TORCH_EXTRAS = _libraries("cusparseLt|cufile|nvshmem_host|nvshmem_device")
+_TURING = Version(7, 5)
+
+
+class Excuse(NamedTuple):
+    parts: frozenset[Coverage]  # those that do not count against the file
+    reason: str  # a sentence
+    can_fail: bool = False  # its maker knows of the gap, but a call can still run into it
+
+
+def is_nvidias(path: str) -> bool:
+    return _is(_NVIDIA, path)
+
+
+def chooses_its_kernels(path: str) -> bool:
+    """Whether its host code is known to keep each GPU from the kernels that are hollow on it."""
+    return is_nvidias(path) or _is(_TORCH_KERNELS, path)
+
+
+class Intentions:
+    """Some gaps are intended only in view of other files, so this sees them all first."""
+
+    def __init__(self, files: Iterable[tuple[Binary, dict[Version, set[Coverage]]]]) -> None:
+        self._codes: dict[tuple[str, Version], set[Code]] = defaultdict(set)
+        self._torch_gpus: set[Version] = set()
+        for binary, gpus in files:
+            for gpu, parts in gpus.items():
+                codes = {part.code for part in parts}
+                self._codes[_library_of(binary), gpu] |= codes
+                if Code.MACHINE in codes and _is(_TORCH, binary.path):
+                    self._torch_gpus.add(gpu)
+
+    def excuse(self, binary: Binary, gpu: Version, parts: set[Coverage]) -> Excuse | None:
+        path, codes = binary.path, self._codes[_library_of(binary), gpu]
+        gaps = frozenset(part for part in parts if part.code is Code.NONE)
+        ptx = frozenset(part for part in parts if part.code is Code.PTX)
+        if not gaps and not ptx:
+            return None
+        if is_nvidias(path) and (Code.MACHINE in codes or (ptx and _is(_CUFILE, path))):
+            return Excuse(gaps | ptx, "NVIDIA builds each part for the GPUs that use it.")
+        if _is(_TORCH_EXTRAS, path) and gpu in self._torch_gpus:
+            return Excuse(gaps | ptx, "torch installs it for every GPU, and works without it.")
+        if is_nvidias(path) and Code.PTX in codes and gaps:
+            return Excuse(gaps, "NVIDIA builds each part for the GPUs that use it.")
+        empty = frozenset(part for part in gaps if part.has_empty_slice)
+        if _is(_TORCH_KERNELS, path) and empty and codes & {Code.MACHINE, Code.PTX}:
+            return Excuse(empty, "torch checks the GPU before it calls the kernels left out.")
+        if _is(_TORCH_MAGMA, path) and gpu == _TURING and gpu in self._torch_gpus and gaps:
+            reason = (
+                "PyTorch's newer builds leave this GPU out of MAGMA, so some LU "
+                "factorisations, solves and determinants can fail on it. Set "
+                "TORCH_LINALG_PREFER_CUSOLVER=1 on those nodes."
+            )
+            return Excuse(gaps, reason, can_fail=True)
+        return None
+
+
+def _is(libraries: re.Pattern[str], path: str) -> bool:
+    return bool(libraries.fullmatch(os.path.basename(path)))
+
+
+def _library_of(binary: Binary) -> str:
+    """The members of a static library count together."""
+    return re.sub(r"(?<=\.a)\([^/]*\)$", "", binary.path)

@@ -1,0 +1,106 @@
+"""Findings about single kernels: those that a slice lacks, and those that are hollow in it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from evoformer.archs.gpus import Version
+from evoformer.archs.targets import Target
+from evoformer.audit import by_design, coverage
+from evoformer.audit.coverage import Code
+from evoformer.audit.inventory import Fatbin, kernels_of
+from evoformer.audit.packages import FileCoverage
+from evoformer.audit.policy import Demand, Finding, Severity, counted, listed
+
+# Padding makes the smallest kernel 256 bytes, and one that prints a refusal about twice that.
+_NEAR_EMPTY_BYTES = 512
+_NEAR_EMPTY_RATIO = 4
+_TARGETS_SHOWN = 16
+_INTENDED = "This library checks the GPU before it calls them."
+
+_ByTarget = dict[Target, set[str]]
+
+
+@dataclass
+class _Gaps:
+    """If any is in a slice that a required GPU loads, these are only such gaps."""
+
+    kernels: _ByTarget = field(default_factory=lambda: defaultdict(set))
+    gpus: set[Version] = field(default_factory=set)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(sorted(set[str]().union(*self.kernels.values())))
+
+
+def check_missing(file: FileCoverage, demand: Demand) -> Iterator[Finding]:
+    gaps = _find(file, demand, _missing)
+    if gaps.kernels:
+        counts = [f"{target} lacks {len(names)}" for target, names in sorted(gaps.kernels.items())]
+        message = f"its slices hold different kernels: {listed(counts, _TARGETS_SHOWN)}."
+        yield _finding(file, gaps, Severity.WARNING, "kernels-differ", message)
+
+
+def check_hollow(file: FileCoverage, demand: Demand) -> Iterator[Finding]:
+    gaps = _find(file, demand, _hollow)
+    if gaps.kernels:
+        message = (
+            f"it has {counted(len(gaps.names), 'kernel')} with next to no code for "
+            f"{listed(sorted(gaps.kernels))}, and much more for other GPUs. Such a kernel "
+            "launches, and may do nothing."
+        )
+        severity = Severity.WARNING if gaps.gpus else Severity.NOTE
+        yield _finding(file, gaps, severity, "near-empty", message)
+
+
+def _finding(
+    file: FileCoverage, gaps: _Gaps, severity: Severity, rule: str, message: str
+) -> Finding:
+    path, gpus = file.binary.path, tuple(sorted(gaps.gpus))
+    if by_design.chooses_its_kernels(path):
+        return Finding(Severity.NOTE, "by-design", path, f"{message} {_INTENDED}", gpus, gaps.names)
+    if gpus:
+        message += f" Rebuild it, or waive this if those are never called on {listed(gpus)}."
+    return Finding(severity, rule, path, message, gpus, gaps.names)
+
+
+def _find(file: FileCoverage, demand: Demand, gaps_in: Callable[[Fatbin], _ByTarget]) -> _Gaps:
+    # A GPU that gets nothing at all from the file has a graver finding.
+    lacking = demand.having(Code.NONE, file.gpus)
+    gpus = tuple(gpu for gpu in demand.required if gpu not in lacking)
+    anywhere, required = _Gaps(), _Gaps()
+    for fatbin in file.binary.fatbins:
+        if not (found := gaps_in(fatbin)):
+            continue
+        for target, names in found.items():
+            anywhere.kernels[target] |= names
+        for gpu, images in zip(gpus, coverage.loaded_by(fatbin, gpus, demand.driver), strict=True):
+            for target in found.keys() & {image.target for image in images}:
+                required.kernels[target] |= found[target]
+                required.gpus.add(gpu)
+    return required if required.gpus else anywhere
+
+
+def _missing(fatbin: Fatbin) -> _ByTarget:
+    held: _ByTarget = defaultdict(set)
+    for image in fatbin:
+        if not image.fault:
+            held[image.target].update(image.kernels)
+    every = kernels_of([fatbin])
+    return {target: every - names for target, names in held.items() if len(names) < len(every)}
+
+
+def _hollow(fatbin: Fatbin) -> _ByTarget:
+    cubins = [image for image in fatbin if not image.target.is_ptx]
+    large = {
+        name
+        for image in cubins
+        for name, size in image.kernels.items()
+        if size >= _NEAR_EMPTY_RATIO * _NEAR_EMPTY_BYTES
+    }
+    hollow: _ByTarget = defaultdict(set)
+    for image in cubins:
+        small = {name for name, size in image.kernels.items() if size <= _NEAR_EMPTY_BYTES}
+        if names := small & large:
+            hollow[image.target] |= names
+    return hollow
