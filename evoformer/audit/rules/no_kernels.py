@@ -34,16 +34,15 @@ def check_without_kernels(
 
 
 def _hidden_kernels(package: PackageCoverage, demand: Demand) -> Iterator[Finding]:
-    """cuFFT keeps its kernels in plain data, but its empty slices tell what it was built for."""
-    targets = sorted({image.target for file in package.files for image in file.binary.images})
+    """cuFFT keeps its kernels in plain data, but its empty slices tell which CUDA built it."""
     message = "NVIDIA keeps its kernels in a form that is not read here."
     yield Finding(Severity.NOTE, "by-design", package.path, message)
-    gpus = tuple(gpu for gpu in demand.required if not any(t.loads_on(gpu) for t in targets))
-    if targets and gpus:
-        message = (
-            f"it was built for {listed(targets)}, and not {listed(gpus)}. Install another build."
-        )
-        yield Finding(Severity.ERROR, "no-code", package.path, message, gpus)
+    images = [image for file in package.files for image in file.binary.images]
+    major = min((image.compiler.major for image in images if image.compiler), default=None)
+    for gpu in demand.required:
+        if major and (obstacle := _obstacle(gpu, major, demand.driver)):
+            message = f"it was built with CUDA {major}. {obstacle}"
+            yield Finding(Severity.ERROR, "no-code", package.path, message, (gpu,))
 
 
 def _no_device_code(
