@@ -17,6 +17,7 @@ from evoformer.errors import EvoformerError
 
 _FORMAT = 1
 _MAX_CHARACTERS = 1 << 20
+_LINE_SHOWN = 100
 _SEVERITIES = {severity.name.lower(): severity for severity in Severity}
 _NOT_WAIVABLE = {
     "unusable": "a PATH that cannot be read always gives status 2",
@@ -47,7 +48,7 @@ def waives(waiver: Waiver, finding: Finding) -> bool:
 def load(path: str) -> SitePolicy:
     with _at(f"the policy {path}"):
         table = _table(_parse(path), ("format", "severity", "waiver"))
-        if table.get("format", _FORMAT) != _FORMAT:
+        if str(table.get("format", _FORMAT)) != str(_FORMAT):
             raise EvoformerError(
                 f"its format is {table['format']!r}, and this evoformer reads format {_FORMAT}. "
                 "Upgrade evoformer."
@@ -80,7 +81,14 @@ def _parse(path: str) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise EvoformerError("it is not UTF-8, as TOML must be. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
-        raise EvoformerError(f"it is not valid TOML: {error}.") from None
+        raise EvoformerError(f"it is not valid TOML: {error}.{_quote(text, error)}") from None
+
+
+def _quote(text: str, error: Exception) -> str:
+    """The line with its escapes, since a curly quote or a no-break space looks sound."""
+    match = re.search(r"\(at line (\d+)", str(error))
+    line = text.split("\n")[int(match[1]) - 1] if match else ""
+    return f" The line is {line[:_LINE_SHOWN]!a}." if line else ""
 
 
 def _waiver(place: str, entry: object) -> Waiver:
@@ -88,7 +96,7 @@ def _waiver(place: str, entry: object) -> Waiver:
         table = _table(entry, ("package", "rule", "gpus", "reason"))
         package = _text(table, "package", 'Name one, or write "*" for all.').rstrip("/")
         reason = " ".join(_text(table, "reason", "Say why the finding does no harm.").split())
-        rules = tuple(_choose("rule", word, RULES) for word in _words(table, "rule"))
+        rules = tuple(_choose("rule", word.lower(), RULES) for word in _words(table, "rule"))
         for rule in _NOT_WAIVABLE.keys() & rules:
             raise EvoformerError(f"{rule} cannot be waived: {_NOT_WAIVABLE[rule]}.")
         gpus: set[Version] = {gpu for word in _words(table, "gpus") for gpu in parse_gpus(word)}
@@ -101,7 +109,7 @@ def _severities(entry: object) -> dict[str, Severity]:
         if "unusable" in table:
             raise EvoformerError(f"unusable cannot be changed: {_NOT_WAIVABLE['unusable']}.")
         return {
-            rule: _SEVERITIES[_choose("severity", str(word), _SEVERITIES)]
+            rule: _SEVERITIES[_choose("severity", str(word).lower(), _SEVERITIES)]
             for rule, word in table.items()
         }
 

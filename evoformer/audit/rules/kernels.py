@@ -65,20 +65,21 @@ def _finding(
 
 
 def _find(file: FileCoverage, demand: Demand, gaps_in: Callable[[Fatbin], _ByTarget]) -> _Gaps:
-    # A GPU that gets nothing at all from the file has a graver finding.
-    lacking = demand.having(Code.NONE, file.gpus)
-    gpus = tuple(gpu for gpu in demand.required if gpu not in lacking)
-    anywhere, required = _Gaps(), _Gaps()
+    gpus, lacking = demand.required, demand.having(Code.NONE, file.gpus)
+    elsewhere, required = _Gaps(), _Gaps()
     for fatbin in file.binary.fatbins:
         if not (found := gaps_in(fatbin)):
             continue
-        for target, names in found.items():
-            anywhere.kernels[target] |= names
+        unloaded = set(found)
         for gpu, images in zip(gpus, coverage.loaded_by(fatbin, gpus, demand.driver), strict=True):
             for target in found.keys() & {image.target for image in images}:
-                required.kernels[target] |= found[target]
-                required.gpus.add(gpu)
-    return required if required.gpus else anywhere
+                unloaded.discard(target)
+                if gpu not in lacking:  # one that gets nothing from the file has a graver finding
+                    required.kernels[target] |= found[target]
+                    required.gpus.add(gpu)
+        for target in unloaded:
+            elsewhere.kernels[target] |= found[target]
+    return required if required.gpus else elsewhere
 
 
 def _missing(fatbin: Fatbin) -> _ByTarget:

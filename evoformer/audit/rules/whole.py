@@ -22,8 +22,7 @@ def check_package(package: PackageCoverage, demand: Demand) -> Iterator[Finding]
             message = f"none of its code can be loaded: {mismatch.cause}. {mismatch.cure}"
             findings.append(Finding(Severity.ERROR, "no-code", package.path, message, (gpu,)))
     yield from findings
-    explained = {gpu for f in findings if f.severity is Severity.ERROR for gpu in f.gpus}
-    if gpus := tuple(gpu for gpu in lacking if gpu not in explained):
+    if gpus := tuple(gpu for gpu in lacking if not _is_explained(gpu, findings, package, demand)):
         message = _no_code(package, gpus, demand)
         yield Finding(Severity.ERROR, "no-code", package.path, message, gpus)
     if gpus := demand.having(Code.PTX, package.judged):
@@ -35,6 +34,17 @@ def check_package(package: PackageCoverage, demand: Demand) -> Iterator[Finding]
         yield Finding(Severity.WARNING, "ptx-only", package.path, message, gpus)
     yield from _partial(package, demand)
     yield from _intended_gaps(package, demand)
+
+
+def _is_explained(
+    gpu: Version, findings: list[Finding], package: PackageCoverage, demand: Demand
+) -> bool:
+    """Whether another error says why the GPU gets nothing, so that waiving it hides no more."""
+    rules = {f.rule for f in findings if f.severity is Severity.ERROR and gpu in f.gpus}
+    if rules != {"unregistered"}:
+        return bool(rules)
+    fatbins = (fatbin for file in package.files for fatbin in file.binary.fatbins)
+    return any(coverage.loaded_by(fatbin, (gpu,), demand.driver)[0] for fatbin in fatbins)
 
 
 def _no_code(package: PackageCoverage, gpus: tuple[Version, ...], demand: Demand) -> str:
