@@ -116,6 +116,12 @@ def test_the_easyconfigs_get_the_real_location_and_checksum(release, tmp_path, c
         assert settings["checksums"][0][package.name] == digest(package.read_bytes())
 
 
+def test_the_easybuild_hook_ships_as_it_stands(release, tmp_path):
+    release.assemble()
+    name = "recipes/easybuild/evoformer_audit.py"
+    assert (tmp_path / name).read_bytes() == (ROOT / name).read_bytes()
+
+
 def test_the_spack_recipe_fetches_the_sdist_and_refuses_another(release, tmp_path):
     release.assemble()
     recipe = Recipe(next(tmp_path.rglob("package.py")), tmp_path / "prefix")
