@@ -12,14 +12,17 @@ _TIMES = r"[x\u00d7*]"
 _INTEGER_END = r"(?![^\s,;|/])"
 _BEFORE = re.compile(rf"(?<![^\s,;|/])(\d+)( ?{_TIMES} ?| )$")
 _AFTER = re.compile(rf" (\d+){_INTEGER_END}")
+_LAST_CELL = re.compile(r" ?, ?(\d+) ?$", re.MULTILINE)  # nvidia-smi --query-gpu=name,count
 _CAPABILITIES = {10 * gpu.major + gpu.minor for gpu in GPUS}
 
 
 def drop_line_counts(text: str) -> str:
     """Undoes `uniq -c`, whose padding may have been lost in pasting."""
+    if not text.lstrip()[:1].isdigit():
+        return text
     lines = [line for line in text.splitlines() if line.strip()]
     found = [count for line in lines if (count := _LINE_COUNT.match(line))]
-    if not lines or len(found) < len(lines):
+    if len(found) < len(lines):
         return text
     rests = [count.string[count.end() :] for count in found]
     is_padded = found[-1].end() == _UNIQ_WIDTH
@@ -66,7 +69,8 @@ def drop_counts(text: str) -> str:
     for start, end in spans:
         if number := _BEFORE.search(text, max(0, start - 12), start):
             before.append(number)
-        if number := _AFTER.match(text, end):
+        cell = _LAST_CELL.match(text, end) if re.match(products.BRANDS, text[start:end]) else None
+        if number := _AFTER.match(text, end) or cell:
             owner = products.SIZES_LIKE_CAPABILITIES.get(int(number[1]))
             is_size = owner and re.search(owner, text[start:end])
             (sizes if is_size else after).append(number)

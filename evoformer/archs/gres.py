@@ -27,6 +27,7 @@ _IN_A_LIST = re.compile(
 _COMMA = re.compile(r",(?![^()]*\))")
 _MOST_GPUS = 256  # in one node; gpu:3090 is a type
 _FEATURE_PREFIX = re.compile(r"^(?:gpu|nvidia|cuda)(?:[_-]?(?:sku|cc|type|model|arch))?[_:=-]?")
+_MIG_SLICE = re.compile(r"\d[cg]\.")
 _SITE_SUFFIX = re.compile(r"[_.-][^_.-]*$")
 _SHORTEST_STEM = 4  # a cloud's a2-highgpu and p4-large hold neither an A2 nor a P4
 
@@ -75,12 +76,13 @@ def gpus_of(text: str, features: str) -> tuple[Gpu, ...]:
     named = {kind: _identify_type(kind) for kind in counts}
     vague = [kind for kind in counts if not _is_one_gpu(named[kind])]
     gpus = {kind: Gpu(kind, count, named[kind]) for kind, count in counts.items()}
-    if vague and (feature := _gpu_feature(features)):
+    # MIG slices with no feature are cut from the node's other GPUs.
+    if vague and (feature := _gpu_feature(features) or _gpu_feature(",".join(counts))):
         name, targets = feature
-        # Beside a typed GPU, the feature may be about that one. A MIG slice has no other type.
+        # Beside a typed GPU, the feature may be about that one.
         is_taken = any(named[kind] == targets for kind in counts)
         for kind in vague:
-            if not is_taken or re.match(r"\d[cg]\.", kind):
+            if not is_taken or _MIG_SLICE.match(kind):
                 gpus[kind] = Gpu(f"{name} {kind}".strip(), counts[kind], targets)
     return tuple(gpus.values())
 

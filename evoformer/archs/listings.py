@@ -41,8 +41,10 @@ _KEYS = {
     **{"nodehostname": "host", "gresused": "gres_used", "reason": "reason"},
 }
 _RECORD = re.compile(r"(?<!\S)(?=(?:nodename|partitionname|nodeset)=)", re.IGNORECASE)
+_PAIR = re.compile(r'(?<!\S)(\w+)=("[^"\n]*"|\S*)')
+_NODE_FIELD = re.compile(r" (AvailableFeatures|Gres|GresUsed|NodeHostName|Partitions|State)=(\S*)")
 _GRES_LINE = re.compile(r"(?<!\S)name=gpu\b", re.IGNORECASE)
-_REASON = re.compile(r"(?<!\S)Reason=(.*?)(?: \[[^\]]*@[^\]]*\]| +\w+=|$)", re.MULTILINE)
+_REASON = re.compile(r" Reason=(.*?)(?: \[[^\]]*@[^\]]*\]| +\w+=|$)", re.MULTILINE)
 _FREE_TEXT = re.compile(r"(?<!\S)(?:Reason|Comment|Extra)=.*")
 
 
@@ -83,13 +85,24 @@ def _names_gpus(word: str) -> bool:
         return False
 
 
+def _refuse_other_gpus(words: list[str]) -> None:
+    """What surrounds a listing is passed over, which must not befall a GPU."""
+    for word in filter(_names_gpus, words):
+        raise ArchListError(
+            f"{word.strip()[:60]!r} stands beside a listing of Slurm's. Give the listing alone, or "
+            "write all the GPUs as one list."
+        )
+
+
 def _read_table(lines: list[str]) -> Iterator[Row]:
     start = next((n for n, line in enumerate(lines) if _is_heading(line)), None)
     if start is None:
         return
     heading, *body = _unfolded(lines[start:])
     # Above the heading stands a title or a date, or else rows that `sort` has put there.
-    body += [line for line in lines[:start] if re.search(r"(?i)\bgpu:|\(null\)", line)]
+    above = [line for line in lines[:start] if re.search(r"(?i)\bgpu:|\(null\)", line)]
+    _refuse_other_gpus([line for line in lines[:start] if line not in above])
+    body += above
     border = next((mark for mark in "|;\t," if mark in heading), None)
     names = [name.strip() for name in heading.split(border)]
     if "GRES" not in names:
@@ -153,16 +166,36 @@ def _row(fields: dict[str, str]) -> Row:
 
 def _read_records(text: str) -> list[Row]:
     """`scontrol show nodes`, slurm.conf and gres.conf all write KEY=VALUE."""
-    text = re.sub(r"(?m)^[ \t]*#.*|[ \t]#.*|\\\n", "", text)
+    is_scontrols = "CPUTot=" in text
+    if not is_scontrols:  # which has no comments, but prints "#1 SMP"
+        text = re.sub(r"#.*|\\\n", "", text)
+    first, last = text.split(maxsplit=1)[:1], text.rstrip().rpartition("\n")[2]
+    _refuse_other_gpus(first + _FREE_TEXT.sub("", last).split()[-1:])
+    if is_scontrols:
+        return list(_read_nodes(text))
     if _GRES_LINE.search(text):
         records = [record for line in text.splitlines() for record in _split_gres_line(line)]
         return [_gres_row(keys) for keys in map(_keys, records) if keys.get("name") == "gpu"]
+    return _read_slurm_conf(text)
+
+
+def _read_nodes(text: str) -> Iterator[Row]:
+    for record in text.replace("\n", "\n ").replace("\t", " ").split("NodeName=")[1:]:
+        # A reason or a comment can hold anything, and comes after the other fields.
+        facts = record.partition(" Reason=")[0].partition(" Comment=")[0].partition(" Extra=")[0]
+        # The first of each counts, since a listing of partitions may follow the last node.
+        fields = {_KEYS[key.lower()]: value for key, value in _NODE_FIELD.findall(facts)[::-1]}
+        reason = _REASON.search(record, len(facts))
+        name = re.split(r"\s", facts, maxsplit=1)[0]
+        yield _row(fields | {"nodes": name, "reason": reason[1] if reason else ""})
+
+
+def _read_slurm_conf(text: str) -> list[Row]:
     rows, members = [], []
     node_defaults: dict[str, str] = {}
     sets, partition_default = {}, ""
     for record in _RECORD.split(text)[1:]:
-        reason = _REASON.search(record)
-        keys = _keys(_FREE_TEXT.sub("", record)) | ({"reason": reason[1]} if reason else {})
+        keys = _keys(record)
         if keys.get("nodename", "").upper() == "DEFAULT":
             node_defaults |= keys
         elif "nodename" in keys:
@@ -178,8 +211,9 @@ def _read_records(text: str) -> list[Row]:
     sets["ALL"] = ",".join(row.nodes for row in rows)
     for name, nodes, keys in members:
         nodes = ",".join(sets.get(word, word) for word in nodes.split(","))
+        # `scontrol show partitions` gives one total, which says nothing of any one node.
         total = "" if sets["ALL"] else keys.get("tres", "")
-        rows.append(_row({"nodes": nodes, "partitions": name, "gres": total}))
+        rows.append(_row({"nodes": "" if total else nodes, "partitions": name, "gres": total}))
     return rows
 
 
@@ -191,8 +225,7 @@ def _split_gres_line(line: str) -> list[str]:
 
 
 def _keys(record: str) -> dict[str, str]:
-    pairs = (word.partition("=") for word in record.split())
-    return {key.lower(): value.strip('"') for key, equals, value in pairs if equals}
+    return {key.lower(): value.strip('"') for key, value in _PAIR.findall(record)}
 
 
 def _gres_row(keys: dict[str, str]) -> Row:

@@ -20,9 +20,10 @@ _DECORATIONS = [
         r"(?:\bexport +)?(?<![\w-])[\w-]*(?:arch|capabilit|compute_cap)[\w-]*[\"']? *(?::?=|:)",
     )
 ]
+_PROMPT = r"(?:\[.*\]|\S*)[$#%>] *"
 _COMMAND_OR_FENCE = re.compile(
-    r"^(?:(?:\[.*\]|\S*)[$#%>] *)?"
-    r"(?:nvidia-smi|sinfo|scontrol|srun|clush|pdsh|cat|grep)(?: .*)?$|^```\w*$",
+    rf"^(?:(?:{_PROMPT})?(?:nvidia-smi|sinfo|scontrol|srun)|{_PROMPT}(?:clush|pdsh|cat|grep))"
+    r"(?: .*)?$|^```\w*$",
     re.MULTILINE | re.IGNORECASE,
 )
 _QUOTES_AND_BRACKETS = re.compile(r"[\"'`\u2018\u2019\u201c\u201d()\[\]{}]")
@@ -33,7 +34,7 @@ _COLUMNS = ("compute_cap", "name", "gpu_name")  # nvidia-smi's, the most exact f
 def plain(text: str) -> str:
     """The text without what an editor, a terminal or `uniq -c` added to it."""
     text = unicodedata.normalize("NFKC", text)
-    text = re.sub(r"[\ufeff\u200b]", "", re.sub(r"[\u2010-\u2015]", "-", text))
+    text = re.sub(r"[\ufeff\u200b]|\x1b\[[\d;]*[mK]", "", re.sub(r"[\u2010-\u2015]", "-", text))
     return counts.drop_line_counts(_COMMAND_OR_FENCE.sub("", "\n".join(text.splitlines())))
 
 

@@ -13,10 +13,17 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from evoformer.cli import audit, build, doctor, run, status, streams, targets
+from evoformer.cli import audit, build, doctor, run, status, streams, survey, targets
 from evoformer.errors import EvoformerError
 
-_COMMANDS = {"targets": targets, "doctor": doctor, "audit": audit, "build": build, "run": run}
+_COMMANDS = {
+    "targets": targets,
+    "doctor": doctor,
+    "audit": audit,
+    "survey": survey,
+    "build": build,
+    "run": run,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

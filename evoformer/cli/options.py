@@ -10,12 +10,14 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one line of JSON")
 
 
-def add_driver(parser: argparse.ArgumentParser) -> None:
+def add_driver(
+    parser: argparse.ArgumentParser, meaning: str = "the nodes' driver", default: str = "any"
+) -> None:
     parser.add_argument(
         "--driver",
         type=_cuda_version,
         metavar="X.Y",
-        help="the nodes' driver, by the 'CUDA Version' that nvidia-smi shows (default: any)",
+        help=f"{meaning}, by the 'CUDA Version' that nvidia-smi shows (default: {default})",
     )
 
 

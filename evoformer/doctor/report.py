@@ -55,14 +55,14 @@ def as_json(node: NodeReport) -> dict[str, Any]:
         "ok": node.ok,
         "version": node.version,
         "driver": str(node.driver) if node.driver else None,
-        "torch": _torch_json(node.torch) if node.torch else None,
+        "torch": torch_json(node.torch) if node.torch else None,
         "gpus": [_gpu_json(gpu) for gpu in node.gpus],
         "replaces": node.replaces,
         "problems": node.problems,
     }
 
 
-def _torch_json(build: TorchBuild) -> dict[str, Any]:
+def torch_json(build: TorchBuild) -> dict[str, Any]:
     return {
         "version": build.version,
         "cuda": str(build.cuda) if build.cuda else None,

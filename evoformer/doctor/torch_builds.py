@@ -3,7 +3,7 @@
 import importlib.util
 import mmap
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from evoformer.archs.gpus import Version
@@ -18,7 +18,7 @@ _ARCH_FLAGS = re.compile(rb"(sm_(?<=\0sm_)[1-9]\d\d?[af]?(?: (?:sm|compute)_[1-9
 class TorchBuild:
     version: str
     cuda: Version | None  # None in a build for the CPU or for ROCm
-    targets: tuple[Target, ...]
+    targets: tuple[Target, ...] = field(hash=False)  # a survey hashes one for each node
 
     def why_not_on(self, gpu: Version, driver: Version | None) -> str | None:
         """`driver` is None for any that is new enough."""

@@ -1,0 +1,169 @@
+"""Give one verdict for a cluster: its nodes, and which software fits which partition."""
+
+import argparse
+import io
+import json
+import os
+import shlex
+import sys
+from pathlib import Path
+
+from evoformer.archs.parser import parse_gpus
+from evoformer.cli import audit, options, status
+from evoformer.errors import EvoformerError
+
+_DEFAULT_SECONDS = 300
+# Options that do nothing without another.
+_NEEDS = {
+    "srun": "check",
+    "doctor": "check",
+    "time_limit": "check",
+    "strict": "software",
+    "policy": "software",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "files",
+        nargs="*",
+        metavar="FILE",
+        help="saved output of `scontrol show nodes`, sinfo or `evoformer doctor --json`, or a "
+        "saved survey; - is standard input (default: ask Slurm)",
+    )
+    add = parser.add_argument
+    add(
+        "--check",
+        choices=("kinds", "all"),
+        help="run the doctor through srun, on one node of each kind or on all",
+    )
+    add(
+        "--srun",
+        type=shlex.split,
+        action="extend",
+        metavar="OPTIONS",
+        help="this site's options for srun, written as --srun='--account=ops --qos=debug'",
+    )
+    add(
+        "--doctor",
+        type=shlex.split,
+        metavar="COMMAND",
+        help="how to start the doctor on a node (default: that of this install)",
+    )
+    add(
+        "--time-limit",
+        type=_seconds,
+        metavar="SECONDS",
+        help=f"for the whole check, waiting included (default: {_DEFAULT_SECONDS})",
+    )
+    add(
+        "--software",
+        nargs="+",
+        action="extend",
+        metavar="PATH",
+        help="judge these for each partition; anything that `evoformer audit` reads",
+    )
+    add("--strict", action="store_true", help="judge the software as `audit --strict` does")
+    audit.add_policy(parser)
+    options.add_driver(parser, "what if every node had this driver", "each node's own")
+    add("--add-gpu", action="append", metavar="LIST", help="what if the cluster had these GPUs too")
+    add("--since", metavar="FILE", help="show what has changed since this saved survey")
+    add("--save", metavar="FILE", help="save the survey, as --json prints it")
+    add("--html", metavar="FILE", help="write the survey as one page")
+    add("-v", "--details", action="store_true", help="show all, not only what fits on a screen")
+    options.add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from evoformer.audit import site_policy, terminal
+    from evoformer.audit.reader.scan import scan
+    from evoformer.survey import changes, check, gather, inputs, page, saved, software, text
+    from evoformer.survey.problems import find_problems
+
+    # Whatever can be refused is refused before any job is submitted.
+    _refuse_misuse(arguments)
+    added = tuple(sorted({gpu for words in arguments.add_gpu or () for gpu in parse_gpus(words)}))
+    earlier = inputs.read_saved(arguments.since) if arguments.since is not None else None
+    judge = None
+    if arguments.software:
+        has_policy = arguments.policy is not None
+        rules = site_policy.load(arguments.policy) if has_policy else site_policy.SitePolicy()
+        with terminal.progress(sys.stderr) as on_file:
+            inventory = scan(arguments.software, on_file)
+        if faults := [f"{path}: {fault}." for path, fault in inventory.unusable.items()]:
+            raise EvoformerError(
+                terminal.printable(" ".join([*faults, "Check what --software names."]))
+            )
+        judge = software.Judge(inventory, arguments.strict, rules)
+
+    request = check.Request(
+        arguments.check == "all",
+        arguments.srun or (),
+        arguments.doctor or (sys.executable, "-m", "evoformer", "doctor"),
+        arguments.time_limit or _DEFAULT_SECONDS,
+    )
+    survey = gather.gather_nodes(arguments.files, request if arguments.check else None, sys.stderr)
+    if judge or arguments.driver or added:
+        if survey.software and not judge:
+            survey.notes.append("The saved software is left out; --software judges it anew.")
+        gather.suppose(survey, arguments.driver, added)
+    if judge:
+        gather.judge_software(survey, judge)
+    if earlier:
+        supposed = ", which was a what-if" if earlier.driver or earlier.added_gpus else ""
+        survey.compared_with = f"the survey of {earlier.created}{supposed}"
+        survey.changes = changes.compare(earlier, survey)
+
+    problems = find_problems(survey)
+    line = json.dumps(saved.as_json(survey, problems))
+    try:
+        if arguments.save:
+            _write(arguments.save, line + "\n")
+        if arguments.html:
+            _write(arguments.html, page.as_html(survey, problems))
+    finally:  # a full disk must not lose what the nodes said
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # names need not suit the locale
+        print(line if arguments.json else text.as_text(survey, problems, arguments.details))
+    return status.FINDING if any(problem.is_error for problem in problems) else status.OK
+
+
+def _seconds(text: str) -> int:
+    if not (text.isdecimal() and 0 < int(text) < 10**6):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, such as 600")
+    return int(text)
+
+
+def _refuse_misuse(arguments: argparse.Namespace) -> None:
+    for option, needed in _NEEDS.items():
+        if getattr(arguments, option) not in (None, False) and not getattr(arguments, needed):
+            raise EvoformerError(f"--{option.replace('_', '-')} needs --{needed}. Add that too.")
+    taken = {os.path.realpath(path) for path in [*arguments.files, *(arguments.software or ())]}
+    for option in "save", "html":
+        if option == "html" and arguments.since:  # --save alone may replace the earlier survey
+            taken.add(os.path.realpath(arguments.since))
+        if (path := getattr(arguments, option)) is None:
+            continue
+        real = os.path.realpath(path)
+        if real in taken:
+            raise EvoformerError(f"--{option} would overwrite {path!r}. Choose another name.")
+        is_special = os.path.exists(path) and not os.path.isfile(path)
+        if os.path.isdir(real) or not (is_special or os.access(os.path.dirname(real), os.W_OK)):
+            raise EvoformerError(
+                f"--{option} cannot write {path!r}. Name a file in a folder that you may write to."
+            )
+        taken.add(real)
+
+
+def _write(path: str, content: str) -> None:
+    """Replaces a file only with a whole new one."""
+    if os.path.exists(path) and not os.path.isfile(path):  # such as /dev/stdout
+        Path(path).write_text(content, encoding="utf-8")
+        return
+    target = Path(path).resolve()
+    partial = target.with_name(f".{target.name}.{os.getpid()}")
+    try:
+        partial.write_text(content, encoding="utf-8")
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)

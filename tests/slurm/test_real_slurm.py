@@ -1,0 +1,196 @@
+"""The survey against the real Slurm cluster that ci/slurm starts."""
+
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.audit import made_up
+from tests.standin import driver, machine
+
+pytestmark = pytest.mark.skipif(
+    os.environ.get("_EVOFORMER_TEST_SLURM_CONF", "unset") != os.environ.get("SLURM_CONF"),
+    reason="needs the cluster that ci/slurm starts",
+)
+
+ROOT = Path(__file__).parents[2]
+SURVEY = [sys.executable, "-m", "evoformer", "survey"]
+NO_CHECK = {"v01": "not asked", "v02": "not asked", "v03": "down"}
+NO_CHECK |= dict.fromkeys(("a01", "a02", "h01"), "not asked")
+
+
+def output(*command):
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+
+
+def survey(*arguments, **variables):
+    command, environment = [*SURVEY, "--json", *map(str, arguments)], os.environ | variables
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode in (0, 1), done.stderr
+    return done.returncode, json.loads(done.stdout)
+
+
+def by_node(report, key=lambda kind: kind["reason"] or kind["health"]):
+    return {name: key(kind) for kind in report["kinds"] for name in kind["nodes"] if kind["gpus"]}
+
+
+def jobs(*options):
+    return output("squeue", "--noheader", "--format=%i %j", *options).splitlines()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+@pytest.fixture(autouse=True)
+def empty_queue():
+    wait_until(lambda: not jobs())
+
+
+@pytest.fixture(scope="module")
+def libraries():
+    return {
+        "launcher": str(machine.launcher_library()),
+        "driver": str(driver.forwarding_library(())),
+    }
+
+
+@pytest.fixture
+def doctor(tmp_path, libraries):
+    def command(versions=(), hanging=()):
+        plan = {**libraries, "versions": dict(versions), "hanging": hanging}
+        (tmp_path / "plan.json").write_text(json.dumps(plan))
+        return shlex.join([sys.executable, "-m", "tests.slurm.standin_doctor", str(tmp_path)])
+
+    return command
+
+
+@pytest.fixture
+def occupy():
+    """Another user's job, which takes some of a node's GPUs."""
+    started = []
+
+    def start(node, partition, gpus):
+        options = [f"--nodelist={node}", f"--partition={partition}", f"--gres=gpu:{gpus}"]
+        started.append(subprocess.Popen(["srun", "--job-name=other", *options, "sleep", "600"]))
+        wait_until(lambda: len(jobs("--states=running")) == len(started))
+
+    yield start
+    for process in started:
+        process.terminate()
+        process.wait()
+
+
+def test_it_finds_an_old_driver_a_node_that_is_down_and_a_package_with_a_gap(tmp_path, doctor):
+    for name, targets in ("whole", ["sm_70", "sm_80", "sm_90"]), ("newer", ["sm_80", "sm_90"]):
+        library = made_up.library(made_up.fatbin(*targets))
+        (tmp_path / f"{name}.whl").write_bytes(made_up.wheel({"lib.so": library}))
+    status, report = survey(
+        *("--check", "all", "--doctor", doctor(versions={"a02": 11080})),
+        *("--software", tmp_path / "whole.whl", tmp_path / "newer.whl"),
+    )
+    assert status == 1
+    passed = dict.fromkeys(("v01", "v02", "a01", "h01"), "passed")
+    assert by_node(report) == passed | {"a02": "failed", "v03": "down"}
+    assert by_node(report, lambda kind: kind["driver"])["a02"] == "11.8"
+    cures = [problem["cure"] for problem in report["problems"] if problem["where"] == "a02"]
+    assert any(cure.startswith("Update the NVIDIA driver") for cure in cures)
+    gaps = {
+        (Path(package["path"]).stem, partition, gap["nodes"])
+        for package in report["software"]
+        for partition, cell in package["partitions"].items()
+        for gap in cell["gaps"]
+    }
+    # Both are built with CUDA 12, which the old driver cannot load.
+    assert gaps == {
+        ("newer", "volta", "v[01-03]"),
+        *((n, "ampere", "a02") for n in ("newer", "whole")),
+    }
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        None,
+        "scontrol show nodes",
+        "sinfo -N -o '%N|%P|%T|%G|%f'",
+        "sinfo -o '%20P %.10t %N %G %f %E'",
+        "sinfo -N -O NodeList,Partition,StateLong,Gres:50,GresUsed:50,Features",
+        "sinfo -N -o %all",
+    ],
+)
+def test_each_listing_gives_the_same_nodes_and_submits_nothing(tmp_path, command):
+    earlier = jobs("--states=all")
+    if command:
+        (tmp_path / "nodes").write_text(output(*shlex.split(command)))
+    status, report = survey(*([tmp_path / "nodes"] if command else []))
+    assert (status, by_node(report)) == (0, NO_CHECK)
+    facts = by_node(report, lambda kind: (*kind["partitions"], kind["gpus"][0]["capability"]))
+    assert set(facts.values()) == {("volta", "7.0"), ("ampere", "8.0"), ("hopper", "9.0")}
+    assert set(jobs("--states=all")) <= set(earlier)
+
+
+def test_one_node_of_each_kind_under_the_sites_account(tmp_path, doctor, occupy):
+    occupy("v01", "volta", 2)
+    occupy("h01", "hopper", 1)
+    arguments = "--check", "kinds", "--doctor", doctor(), "--srun=--account=ops --comment='a b'"
+    _, report = survey(*arguments, SLURM_JOB_ID="1")  # as under scrontab
+    checked = dict.fromkeys(("v02", "a01", "h01"), "passed")
+    assert by_node(report) == checked | {"v01": "not sampled", "a02": "not sampled", "v03": "down"}
+    accounts = {job.stem: json.loads(job.read_text())["account"] for job in tmp_path.glob("*.job")}
+    assert accounts == dict.fromkeys(checked, "ops")
+    assert by_node(report, lambda kind: kind["detail"])["h01"] == "1 of 2 GPUs"
+
+
+def test_a_refusal_is_passed_on(doctor):
+    status, report = survey("--check", "kinds", "--doctor", doctor(), "--srun=--partition=absent")
+    assert (status, by_node(report)["a01"]) == (1, "refused")
+    assert "Invalid partition" in by_node(report, lambda kind: kind["detail"])["a01"]
+
+
+def test_the_time_limit_leaves_busy_and_silent_nodes_not_checked(doctor, occupy):
+    occupy("h01", "hopper", 2)
+    hanging = doctor(hanging=["v01", "a01"])
+    status, report = survey("--check", "kinds", "--doctor", hanging, "--time-limit", 3)
+    found = by_node(report)
+    assert (status, found["h01"], found["v01"], found["a01"]) == (1, "busy", "silent", "silent")
+    assert [job.split()[1] for job in jobs("--states=pending,running")] == ["other"]
+
+
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGINT, 128 + signal.SIGINT), (signal.SIGTERM, -signal.SIGTERM)]
+)
+def test_an_interruption_cancels_its_own_jobs_alone(tmp_path, doctor, occupy, number, status):
+    occupy("h01", "hopper", 2)
+    command = [*SURVEY, "--check", "kinds", "--doctor", doctor(hanging=["v01", "a01"])]
+
+    def heed_ctrl_c():  # a shell's background job is born deaf to it
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    with subprocess.Popen(command, cwd=ROOT, preexec_fn=heed_ctrl_c) as process:
+        wait_until(lambda: len(list(tmp_path.glob("*.job"))) == 2 and jobs("--states=pending"))
+        process.send_signal(number)
+    assert process.returncode == status
+    assert [job.split()[1] for job in jobs("--states=pending,running")] == ["other"]
+    pids = [json.loads(job.read_text())["pid"] for job in tmp_path.glob("*.job")]
+    wait_until(lambda: not any(Path(f"/proc/{pid}").exists() for pid in pids))
+
+
+def test_sruns_own_output_is_joined_to_slurms_nodes(tmp_path, doctor):
+    srun = ["srun", "--label", "--partition=ampere", "--nodes=2", "--gres=gpu:2"]
+    with (tmp_path / "lines").open("w") as file:
+        command = [*srun, *shlex.split(doctor(versions={"a02": 11080})), "--json"]
+        subprocess.run(command, cwd=ROOT, stdout=file, stderr=file)
+    status, report = survey(tmp_path / "lines")
+    unchecked = dict.fromkeys(("v01", "v02", "h01"), "no report") | {"v03": "down"}
+    assert (status, by_node(report)) == (1, unchecked | {"a01": "passed", "a02": "failed"})
+    assert "stray line" in report["notes"][0]
