@@ -3,13 +3,16 @@
 FUZZ_ROUNDS and FUZZ_SEED make a longer or another run.
 """
 
+import functools
 import hashlib
 import json
 import os
 import random
 import struct
+import tempfile
 import tracemalloc
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -20,7 +23,18 @@ from evoformer.audit.reader.scan import scan
 from evoformer.audit.verdict import judge
 from evoformer.build import families
 from evoformer.runtime.manifest import hash_launcher
-from tests.audit.made_up import cubin, entry, fatbin, library, ptx, static_library, wheel
+from tests.audit import packed
+from tests.audit.made_up import (
+    cubin,
+    entry,
+    fatbin,
+    library,
+    ptx,
+    static_library,
+    wheel,
+    write_tree,
+)
+from tests.audit.packed import COMPRESSIONS, gzipped, hard_link, link, tar
 from tests.released import stored
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "300"))
@@ -100,6 +114,61 @@ CASES = {
     "start of a launcher": lambda rng: own_wheel(launcher=mutate(LAUNCHER, rng, 1500)),
 }
 
+TAR = tar({"é/a.so": LIBRARY, "b.so": link("é/a.so")})
+NAMES = (
+    "a.so",
+    "d",
+    "d/a.so",
+    "d/e/..",
+    "/",
+    "../d",
+    ".wh.d",
+    "d/.wh..wh..opq",
+    ".wh.",
+    "d/.wh.a.so",
+)
+OCI = packed.oci_files(gzipped(TAR))
+DOCKER = packed.docker_files({"op:1": [TAR]})
+
+
+@functools.cache
+def squashfs():
+    """Not compressed, so that mutations reach its tables."""
+    with tempfile.TemporaryDirectory() as folder:
+        tree = write_tree(Path(folder, "tree"), {"d/a.so": LIBRARY, "a.txt": b"a"})
+        return packed.squashfs(tree, "-noI", "-noD", "-noF", "-nopad", "-all-root")
+
+
+def tangled_layer(rng):
+    def member():
+        target = rng.choice(NAMES)
+        return rng.choice([LIBRARY, LIBRARY, packed.FOLDER, link(target), hard_link(target)])
+
+    return tar({name: member() for name in rng.sample(NAMES, 4)})
+
+
+def with_mutant_json(files, rng):
+    name = rng.choice([name for name, data in files.items() if data[:1] in (b"{", b"[")])
+    return tar(files | {name: json.dumps(mutate_json(json.loads(files[name]), rng)).encode()})
+
+
+def mutate_sif(rng):
+    return mutate(packed.sif((squashfs(), packed.SQUASHFS, packed.PRIMARY)), rng, 400)
+
+
+# These are slower, and some start programs, so they get a fifth of the rounds.
+PACKAGE_CASES = {
+    "tar": lambda rng: mutate(TAR, rng),
+    "compressed tar": lambda rng: mutate(rng.choice(list(COMPRESSIONS.values()))(TAR), rng, 40),
+    "tar in a stream": lambda rng: gzipped(mutate(TAR, rng)),
+    "conda": lambda rng: tar({"a.conda": mutate(packed.conda(TAR), rng)}),
+    "layers": lambda rng: packed.docker(tangled_layer(rng), tangled_layer(rng)),
+    "docker manifest": lambda rng: with_mutant_json(DOCKER, rng),
+    "oci manifest": lambda rng: with_mutant_json(OCI, rng),
+    "squashfs": lambda rng: mutate(squashfs(), rng),
+    "sif": mutate_sif,
+}
+
 
 @pytest.fixture
 def peak_bytes():
@@ -108,15 +177,15 @@ def peak_bytes():
     tracemalloc.stop()
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CASES | PACKAGE_CASES)
 def test_mutants_end_in_a_verdict(case, tmp_path, monkeypatch, peak_bytes):
     monkeypatch.setattr(report, "demangle", lambda names: {name: name for name in names})
     monkeypatch.setattr("evoformer.audit.reader.fatbin._SKIM_FROM_BYTES", 0)
     monkeypatch.setitem(families.UNITS, "sm80", [])  # so that MANIFEST's one unit is enough
     path, verdicts = tmp_path / "mutant", set()  # after a failure, the file is the culprit
     demand = Demand((Version(8, 0),), Version(12, 9))
-    for index in range(ROUNDS):
-        path.write_bytes(CASES[case](random.Random(f"{SEED} {case} {index}")))
+    for index in range(ROUNDS if case in CASES else ROUNDS // 5):
+        path.write_bytes((CASES | PACKAGE_CASES)[case](random.Random(f"{SEED} {case} {index}")))
         verdict = judge(scan([str(path)]), demand)
         assert report.as_text(verdict, details=True).replace("\n", "").isprintable()
         assert json.loads(json.dumps(report.as_json(verdict, details=True)))["ok"] == verdict.ok

@@ -1,1 +1,1 @@
-"""Turns paths into an inventory. It loads and runs nothing that it reads, and writes nothing."""
+"""Turns paths into an inventory. It loads and runs nothing that it reads."""

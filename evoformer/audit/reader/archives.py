@@ -1,7 +1,6 @@
 """Lists the members of zip files, such as wheels, and of static libraries."""
 
 import functools
-import io
 import struct
 import zipfile
 from collections.abc import Iterator
@@ -9,7 +8,7 @@ from contextlib import contextmanager
 from typing import IO, cast
 
 from evoformer.audit.reader.limits import Unreadable, check_count
-from evoformer.audit.reader.sources import Inflated, Opener, Source, Window
+from evoformer.audit.reader.sources import FileObject, Inflated, Opener, Source, Window
 
 ZIP_MAGICS = (b"PK\3\4", b"PK\5\6")
 AR_MAGIC, THIN_AR_MAGIC = b"!<arch>\n", b"!<thin>\n"
@@ -22,7 +21,7 @@ _MAX_MEMBER_NAME = 4096
 
 def zip_members(source: Source) -> dict[str, Opener]:
     try:
-        with zipfile.ZipFile(cast(IO[bytes], _Stream(source))) as archive:
+        with zipfile.ZipFile(cast(IO[bytes], FileObject(source))) as archive:
             members = archive.infolist()
     except (zipfile.BadZipFile, ValueError, NotImplementedError, struct.error):
         raise Unreadable("it is cut off or corrupt: its list of members cannot be read") from None
@@ -54,26 +53,6 @@ def _open_zip_member(archive: Source, member: zipfile.ZipInfo) -> Iterator[Sourc
         raise Unreadable("it is corrupt: the archive gives it two sizes")
     else:
         yield packed
-
-
-class _Stream(io.RawIOBase):
-    """A source as the file object that zipfile wants."""
-
-    def __init__(self, source: Source) -> None:
-        self._source, self._position = source, 0
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = (0, self._position, self._source.size)[whence] + offset
-        if position < 0:
-            raise OSError("before the start")  # how zipfile learns that a file is short
-        self._position = position
-        return position
-
-    def read(self, size: int = -1) -> bytes:
-        left = max(self._source.size - self._position, 0)
-        data = self._source.read(self._position, left if size < 0 else min(size, left))
-        self._position += len(data)
-        return data
 
 
 def ar_members(source: Source) -> list[tuple[str, Source]]:

@@ -1,11 +1,15 @@
-"""The two compressions that fatbins use. Their decoders are optional, so they load on first use."""
+"""The compressions of fatbins and of whole files. Decoders are optional, and load on first use."""
 
 import functools
 import importlib
-from collections.abc import Iterator
+import re
+import sys
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from evoformer.audit.reader.limits import Unreadable
+from evoformer.audit.reader.sources import FileObject, Source
+from evoformer.audit.reader.streams import CHUNK, Stream
 
 LZ4, ZSTD = "lz4", "zstd"
 
@@ -15,6 +19,48 @@ _ZSTD_BLOCK = 128 << 10
 _ZSTD_STEP = 24_000
 _ZSTD_RUN_BLOCK, _ZSTD_RESERVED_BLOCK = 1, 3
 _WRONG_SIZE = "it is corrupt: it does not decompress to its stated size"
+
+# By the module that decodes each.
+_FILE_MAGICS = {
+    "gzip": re.compile(rb"\x1f\x8b\x08"),
+    "bz2": re.compile(rb"BZh[1-9]1AY&SY"),
+    "lzma": re.compile(rb"\xfd7zXZ\0|\x5d\0\0..\xff{8}", re.DOTALL),
+    "zstandard": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
+    "lz4.frame": re.compile(rb"\x04\x22\x4d\x18"),
+}
+_MAGIC_BYTES = 16
+_FIRST_CHUNK = 4096  # most compressed files are read no further
+
+
+def decompressed(source: Source) -> Source:
+    """The contents of a compressed file, or `source` itself if it is none."""
+    start = source.head(_MAGIC_BYTES)
+    for module, magic in _FILE_MAGICS.items():
+        if magic.match(start):
+            return Stream(functools.partial(_decode_file, _decoder(module), source), source.budget)
+    return source
+
+
+def _decode_file(decoder: Any, source: Source, start: int) -> Generator[bytes, None, None]:
+    if decoder.__name__ == "zstandard":
+        file = decoder.ZstdDecompressor().stream_reader(FileObject(source), read_across_frames=True)
+    else:
+        file = decoder.open(FileObject(source))
+    size = _FIRST_CHUNK
+    with file:
+        while True:
+            try:
+                chunk = file.read(size)
+            except (Unreadable, MemoryError):
+                raise
+            except EOFError:
+                raise Unreadable("it is cut off: its compressed data ends early") from None
+            except Exception as error:  # the decoders' errors share no other base
+                raise Unreadable(f"it is corrupt, or cannot be decompressed ({error})") from None
+            if not chunk:
+                return
+            yield chunk
+            size = min(4 * size, CHUNK)
 
 
 def decompress(compression: str, packed: bytes, size: int) -> Iterator[bytearray]:
@@ -79,6 +125,10 @@ def _decoder(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
+        if module in sys.stdlib_module_names:
+            raise Unreadable(
+                f"it is compressed, and this Python was built without `{module}` (use another)"
+            ) from None
         raise Unreadable(
             "it is compressed, and the decoders of evoformer's `audit` extra are not installed "
             "(pip install lz4 zstandard)"

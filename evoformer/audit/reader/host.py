@@ -12,11 +12,8 @@ from evoformer.audit.reader.sources import Source
 _CHUNK = 4 << 20
 
 
-def read_host(source: Source, header: elf.Header, binary: Binary) -> None:
+def read_host(file: elf.ElfFile, header: elf.Header, binary: Binary) -> None:
     """Fills in `binary`. Raises Unreadable only if the file as a whole cannot be read."""
-    if not header.is_64_bit_little_endian or header.kind == elf.CORE_DUMP:
-        return
-    file = elf.ElfFile(source, header)
     linked = file.starting_with(b".nv_fatbin\0")
     # Relocatable code is still in a library once it has been linked, but is not what loads.
     sections = linked or file.starting_with(b"__nv_relfatbin\0")

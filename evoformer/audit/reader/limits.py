@@ -1,16 +1,21 @@
-"""What bounds the time and memory that a corrupt file can cost. docs/audit.md lists the limits."""
+"""What bounds the time and memory that a corrupt file can cost. docs/formats.md lists them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 MAX_READ_BYTES = 1 << 30  # one image, table or manifest, once decompressed
 MAX_NESTING = 3  # archives within archives
-MAX_FOLDER_DEPTH = 100
+MAX_FOLDER_DEPTH = 200  # a tar file in Python's own tests goes past 100
 MAX_ENTRIES = 1_000_000  # sections of an ELF file, members of an archive, images of a section
 MAX_NAME_BYTES = 1 << 16
+MAX_LISTING_BYTES = 128 << 20  # the names in one archive, together
+MAX_CONTAINER_IMAGES = 256  # in one archive; also the layers of one
+MAX_JSON_BYTES = 16 << 20
+MAX_SILENT_SECONDS = 300  # of unsquashfs
 
 _FREE_EXPANSION = 1 << 30
 _MAX_EXPANSION_RATIO = 100
+_MAX_CACHED_BYTES = 128 << 20
 
 
 class Unreadable(Exception):
@@ -31,12 +36,18 @@ class Budget:
 
     def __init__(self, file_size: int) -> None:
         self._limit = _FREE_EXPANSION + _MAX_EXPANSION_RATIO * file_size
-        self._spent = 0
+        self._spent = self._cached = 0
 
     def spend(self, size: int) -> None:
         if self._spent + size > self._limit:
             raise Unreadable(f"it claims to expand past the limit of {self._limit:,} bytes")
         self._spent += size
+
+    def may_cache(self, size: int) -> bool:
+        """Whether a member may stay in memory, to save decompressing its archive again."""
+        fits = self._cached + size <= _MAX_CACHED_BYTES
+        self._cached += size * fits
+        return fits
 
 
 def check_size(size: int) -> None:
@@ -44,6 +55,11 @@ def check_size(size: int) -> None:
         raise Unreadable(f"it claims a part of {size:,} bytes; the limit is {MAX_READ_BYTES:,}")
 
 
-def check_count(count: int, things: str) -> None:
-    if count > MAX_ENTRIES:
-        raise Unreadable(f"it claims more than the limit of {MAX_ENTRIES:,} {things}")
+def check_count(count: int, things: str, limit: int = MAX_ENTRIES) -> None:
+    if count > limit:
+        raise Unreadable(f"it claims more than the limit of {limit:,} {things}")
+
+
+def check_nesting(depth: int) -> None:
+    if depth >= MAX_NESTING:
+        raise Unreadable(f"it is an archive inside {MAX_NESTING} others, which is the limit")

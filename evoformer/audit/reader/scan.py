@@ -1,24 +1,27 @@
-"""Tells what each file is, and hands it to the reader for that format."""
+"""Walks folders, archives and images, and hands each file to the reader for its format."""
 
 import functools
 import os
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import NamedTuple
 
-from evoformer.audit.inventory import Binary, Inventory
-from evoformer.audit.reader import archives, elf, fatbin, own, ptx
-from evoformer.audit.reader.cubin import read_cubin
-from evoformer.audit.reader.host import read_host
-from evoformer.audit.reader.limits import MAX_NESTING, Unreadable, within_memory
-from evoformer.audit.reader.sources import File, Opener, Source, open_file
-from evoformer.audit.reader.tree import list_tree
+from evoformer.audit.inventory import Binary, Inventory, RuntimeCompiler, UnreadData
+from evoformer.audit.reader import archives, formats, oci, own
+from evoformer.audit.reader.code import read_code
+from evoformer.audit.reader.compression import decompressed
+from evoformer.audit.reader.formats import Format
+from evoformer.audit.reader.limits import Unreadable, check_nesting, within_memory
+from evoformer.audit.reader.packages import open_package
+from evoformer.audit.reader.sources import Opener, Source, open_file, opener_of
+from evoformer.audit.reader.streams import on_disk
+from evoformer.audit.reader.tree import FileSystem, list_tree
 from evoformer.runtime.manifest import MANIFEST_NAME
 
-_SNIFF_BYTES = 4096
-# Checkpoints and data sets are zip files too, and are not worth opening unless they are named.
-_ZIP_SUFFIXES = (".whl", ".zip", ".egg")
-_CODE_SUFFIXES = (".whl", ".cubin", ".fatbin")
-_LIBRARY_SUFFIXES = (".so", ".o", ".a")
-_FORMATS = "a wheel, library, object file, executable, cubin, fatbin, PTX file or folder"
+_FORMATS = (
+    "a wheel, conda package, container image, tar file, library, object file, executable, cubin, "
+    "fatbin, PTX file or folder"
+)
 
 
 def scan(paths: Iterable[str], on_file: Callable[[str], None] = lambda path: None) -> Inventory:
@@ -29,122 +32,161 @@ def scan(paths: Iterable[str], on_file: Callable[[str], None] = lambda path: Non
     return scanner.inventory
 
 
+class _Files(NamedTuple):
+    openers: Mapping[str, Opener]  # in the order that is quickest to read
+    package_of: Callable[[str], str]
+    depth: int  # how many archives they are inside
+    special: Container[str] = ()
+    tar_file: str | None = None  # which holds them, and is no level of nesting if it is an image's
+
+
 class _Scanner:
     def __init__(self, on_file: Callable[[str], None]) -> None:
         self.inventory = Inventory()
         self._on_file = on_file
-        self._seen: set[tuple[str, tuple[int, int]]] = set()
+        self._seen: set[tuple[str, Hashable]] = set()
 
     def read_path(self, path: str) -> None:
-        binaries = self.inventory.binaries
-        before = len(binaries)
+        inventory = self.inventory
+        lists: tuple[Sequence[Binary | RuntimeCompiler | UnreadData], ...] = (
+            inventory.binaries,
+            inventory.compilers,
+            inventory.compiler_users,
+            inventory.unread_data,
+        )
+        sizes = list(map(len, lists))
         try:
             if os.path.isdir(path):
-                self._read_tree(path)
+                self._read_tree(path, FileSystem(), depth=0)
             else:
                 self._on_file(path)
-                with open_file(path) as source:
-                    if not self._read(source, path, path, depth=0, is_named=True):
-                        raise Unreadable(f"it is not {_FORMATS}" if source.size else "it is empty")
+                with open_file(path) as file, _identified(file, path, True) as (kind, source):
+                    if not kind:
+                        raise Unreadable(f"it is not {_FORMATS}" if file.size else "it is empty")
+                    self._read(kind, source, path, path, depth=0)
         except Unreadable as fault:
-            self.inventory.unusable[path] = str(fault)
-            return
-        if not any(map(_may_hold_kernels, binaries[before:])):
-            self.inventory.without_code.append(path)
+            inventory.unusable[path] = str(fault)
+        else:
+            if not any(map(_may_hold_kernels, inventory.binaries[sizes[0] :])):
+                inventory.without_code.append(path)
+        for found, size in zip(lists, sizes, strict=True):
+            for one in found[size:]:
+                inventory.found_under.setdefault(one.package, path)
 
     @within_memory()
-    def _read_tree(self, root: str) -> None:
-        tree = list_tree(root)
+    def _read_tree(self, root: str, system: FileSystem, depth: int, is_tar: bool = False) -> None:
+        tree = list_tree(root, system)
         self.inventory.skipped_links |= tree.skipped_links
         for path, fault in tree.unreadable.items():
-            self._add(Binary(path, tree.package_of(path), faults=[fault]))
-        files = {path: functools.partial(open_file, path) for path in tree.files}
-        self._read_files(files, tree.package_of, depth=0, special=tree.special)
+            self._add_fault(path, tree.package_of(path), fault)
+        in_order = system.in_reading_order(tree.files)
+        openers = {path: functools.partial(system.open, path) for path in in_order}
+        files = _Files(openers, tree.package_of, depth, tree.special, root if is_tar else None)
+        self._read_files(files, report_order=tree.files)
 
-    def _read_files(
-        self,
-        files: Mapping[str, Opener],
-        package_of: Callable[[str], str],
-        depth: int,
-        special: Container[str] = (),
-    ) -> None:
+    def _read_files(self, files: _Files, report_order: Iterable[str] = ()) -> None:
         done: set[str] = set()
-        for path in own.find_own_folders(files):
+        for path in oci.find_layouts(files.openers):
+            try:
+                self._read_layout(path, files, done)
+            except Unreadable as fault:
+                if path == files.tar_file:
+                    raise
+                self._add_fault(path, path, fault)
+        for path in own.find_own_folders(files.openers):
             self._on_file(path)
-            folder = own.OwnFolder(path, files, special)
-            self._add(folder.read(package_of(os.path.join(path, MANIFEST_NAME))))
+            folder = own.OwnFolder(path, files.openers, files.special)
+            package = files.package_of(os.path.join(path, MANIFEST_NAME))
+            self.inventory.binaries.append(folder.read(package))
             done |= folder.files_read
             self.inventory.unusable |= folder.unusable
-        for path, opener in files.items():
+        binaries, found = self.inventory.binaries, {}
+        for path, opener in files.openers.items():
             if path not in done:
                 self._on_file(path)
-                package = path if path.endswith(".whl") else package_of(path)
-                try:
-                    with opener() as source:
-                        if self._is_new(source, package):
-                            self._read(source, path, package, depth)
-                except Unreadable as fault:
-                    self._add(Binary(path, package, faults=[str(fault)]))
+                before = len(binaries)
+                self._read_file(path, opener, files.package_of(path), files.depth)
+                if len(binaries) > before:
+                    found[path], binaries[before:] = binaries[before:], []
+        for path in report_order or files.openers:
+            binaries += found.get(path, ())
 
-    def _is_new(self, source: Source, package: str) -> bool:
-        """False for a second name of one file, such as libx.so beside libx.so.1."""
-        if not isinstance(source, File) or source.head(len(elf.MAGIC)) != elf.MAGIC:
-            return True
-        count = len(self._seen)
-        self._seen.add((package, source.identity))
-        return len(self._seen) > count
+    def _read_file(self, path: str, opener: Opener, within: str, depth: int) -> None:
+        package = path if formats.is_named_as_package(path) else within
+        try:
+            with opener() as file:
+                if file.identity is not None and (within, file.identity) in self._seen:
+                    return  # a second name, such as libx.so beside libx.so.1
+                with _identified(file, path, False) as (kind, source):
+                    if kind in formats.PACKAGES:
+                        package = path
+                    if kind in formats.PACKAGES or kind is Format.ELF:
+                        self._seen.add((within, file.identity))
+                    if kind:
+                        self._read(kind, source, path, package, depth)
+        except Unreadable as fault:
+            if package == within and formats.is_named_as_data(path):
+                self.inventory.unread_data.append(UnreadData(path, package, str(fault)))
+            else:
+                self._add_fault(path, package, fault)
 
     @within_memory()
-    def _read(
-        self, source: Source, path: str, package: str, depth: int, is_named: bool = False
-    ) -> bool:
-        """Returns whether the format is one that can hold device code."""
-        start = source.head(_SNIFF_BYTES)
-        is_zip = start.startswith(archives.ZIP_MAGICS) and (
-            is_named or path.endswith(_ZIP_SUFFIXES)
-        )
-        is_ar = start.startswith((archives.AR_MAGIC, archives.THIN_AR_MAGIC))
-        if (is_zip or is_ar) and depth >= MAX_NESTING:
-            raise Unreadable(f"it is an archive inside {MAX_NESTING} others, which is the limit")
-        binary = Binary(path, package)
-        if is_zip:
-            members = {f"{path}/{n}": opener for n, opener in archives.zip_members(source).items()}
-            self._read_files(members, lambda _: package, depth + 1)
-        elif is_ar:
+    def _read(self, kind: Format, source: Source, path: str, package: str, depth: int) -> None:
+        if kind in formats.NOT_READ:
+            raise Unreadable(f"it is {kind.value}, which is not read, so unpack or mount it first")
+        if kind not in formats.ARCHIVES:
+            read_code(kind, source, Binary(path, package), self.inventory)
+            return
+        check_nesting(depth)
+        if kind is Format.AR:
             for name, member in archives.ar_members(source):
-                try:
-                    self._read(member, f"{path}({name})", package, depth + 1)
-                except Unreadable as fault:
-                    self._add(Binary(f"{path}({name})", package, faults=[str(fault)]))
-        elif start.startswith(elf.MAGIC):
-            header = elf.read_header(source)
-            if header.machine == elf.CUDA_MACHINE:
-                binary.fatbins.append([read_cubin(source)])
-            else:
-                read_host(source, header, binary)
-        elif start.startswith(fatbin.MAGIC):
-            binary.fatbins += fatbin.read_fatbins(source)
-        elif path.endswith(".ptx") or (is_named and ptx.looks_like_ptx(start)):
-            binary.fatbins.append([ptx.read_ptx(source.whole())])
-        elif _has_lost_its_start(path, start):
-            raise Unreadable(
-                "it is cut off or corrupt: it does not start as its name says it should"
-            )
+                self._read_file(f"{path}({name})", opener_of(member), package, depth + 1)
+        elif kind is Format.ZIP:
+            members = {f"{path}/{n}": opener for n, opener in archives.zip_members(source).items()}
+            self._read_files(_Files(members, lambda _: package, depth + 1))
         else:
-            return False
-        self._add(binary)
-        return True
+            with open_package(kind, source, path) as opened:
+                for fault in opened.faults:
+                    self._add_fault(path, package, fault)
+                self._read_tree(path, opened.system, depth + 1, is_tar=kind is Format.TAR)
+                self._read_files(_Files(opened.others, lambda _: package, depth + 1))
 
-    def _add(self, binary: Binary) -> None:
-        if binary.fatbins or binary.faults or binary.own:
-            self.inventory.binaries.append(binary)
+    def _read_layout(self, folder: str, files: _Files, done: set[str]) -> None:
+        depth = files.depth - (folder == files.tar_file)
+        check_nesting(depth)
+        with ExitStack() as stack:
+            layout = oci.Layout(folder, files.openers, stack)
+            done |= layout.layer_files
+            for path in layout.layer_files & files.openers.keys():  # links give them more names
+                with suppress(Unreadable), files.openers[path]() as layer:
+                    self._seen.add((files.package_of(path), layer.identity))
+            for root, image in layout.roots().items():
+                self._on_file(root)
+                try:
+                    with closing(layout.file_system(image, root)) as system:
+                        self._read_tree(root, system, depth + 1)
+                except Unreadable as fault:
+                    if root == folder:
+                        raise
+                    self._add_fault(root, root, fault)
+
+    def _add_fault(self, path: str, package: str, fault: Unreadable | str) -> None:
+        self.inventory.binaries.append(Binary(path, package, faults=[str(fault)]))
 
 
-def _has_lost_its_start(path: str, start: bytes) -> bool:
-    if path.endswith(_LIBRARY_SUFFIXES) or ".so." in os.path.basename(path):
-        # Linker scripts and LLVM bitcode go by these names too, so only a blank one is suspect.
-        return elf.MAGIC.startswith(start[: len(elf.MAGIC)].rstrip(b"\0"))
-    return path.endswith(_CODE_SUFFIXES)
+@contextmanager
+def _identified(file: Source, path: str, is_named: bool) -> Iterator[tuple[Format | None, Source]]:
+    """A file's format, and its contents, decompressed and ready for that format's reader."""
+    with within_memory(), ExitStack() as stack:
+        source = decompressed(file)
+        stack.callback(source.release)
+        kind = formats.identify(source, path, is_named)
+        if kind and kind not in formats.NOT_READ:
+            if kind in (Format.SIF, Format.SQUASHFS) or (source is not file and kind != Format.TAR):
+                source = stack.enter_context(on_disk(source))
+            else:
+                file.hold(0, file.size)
+        yield kind, source
 
 
 def _may_hold_kernels(binary: Binary) -> bool:

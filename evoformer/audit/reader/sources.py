@@ -1,18 +1,22 @@
 """Bytes that can be read at any offset, so that a large file need never be in memory or on disk."""
 
+import io
 import os
 import stat
 import struct
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from evoformer.audit.reader.limits import Budget, Unreadable, check_size
 
 
 class Source(ABC):
+    identity: Hashable = None  # equal for two names of one file
+    is_sequential = False  # going back is slow, except in the part that is held
+
     def __init__(self, size: int, budget: Budget) -> None:
         self.size = size
         self.budget = budget
@@ -25,6 +29,10 @@ class Source(ABC):
             raise Unreadable("it is cut off: it is shorter than its stated size")
         return data
 
+    def read_up_to(self, offset: int, size: int) -> bytes:
+        size = min(size, self.size - offset)
+        return self.read(offset, size) if size > 0 else b""
+
     def require(self, offset: int, size: int) -> None:
         if offset < 0 or size < 0 or offset + size > self.size:
             raise Unreadable(
@@ -32,13 +40,23 @@ class Source(ABC):
             )
 
     def head(self, size: int) -> bytes:
-        return self.read(0, min(size, self.size))
+        return self.read_up_to(0, size)
 
     def whole(self) -> bytes:
         return self.read(0, self.size)
 
     def unpack(self, layout: struct.Struct, offset: int) -> tuple[Any, ...]:
         return layout.unpack(self.read(offset, layout.size))
+
+    def hold(self, offset: int, size: int) -> None:  # noqa: B027
+        """Makes one part of a sequential source quick to read in any order."""
+
+    def release(self) -> None:  # noqa: B027
+        """Frees the decoder and the buffers of a sequential source. It can still be read."""
+
+    def place_on_disk(self) -> tuple[int, int] | None:
+        """A file descriptor and an offset, where these very bytes lie in a file."""
+        return None
 
     @abstractmethod
     def _fetch(self, offset: int, size: int) -> bytes: ...
@@ -47,9 +65,13 @@ class Source(ABC):
 Opener = Callable[[], AbstractContextManager[Source]]
 
 
+def opener_of(source: Source) -> Opener:
+    return lambda: nullcontext(source)
+
+
 class Memory(Source):
-    def __init__(self, data: bytes | bytearray) -> None:
-        super().__init__(len(data), Budget(len(data)))
+    def __init__(self, data: bytes | bytearray, budget: Budget | None = None) -> None:
+        super().__init__(len(data), budget or Budget(len(data)))
         self._data = data
 
     def _fetch(self, offset: int, size: int) -> bytes:
@@ -61,6 +83,14 @@ class Window(Source):
         parent.require(offset, size)
         super().__init__(size, parent.budget)
         self._parent, self._offset = parent, offset
+        self.is_sequential = parent.is_sequential
+
+    def hold(self, offset: int, size: int) -> None:
+        self._parent.hold(self._offset + offset, size)
+
+    def place_on_disk(self) -> tuple[int, int] | None:
+        place = self._parent.place_on_disk()
+        return place and (place[0], place[1] + self._offset)
 
     def _fetch(self, offset: int, size: int) -> bytes:
         return self._parent.read(self._offset + offset, size)
@@ -69,16 +99,22 @@ class Window(Source):
 class File(Source):
     """Not mmap, which kills the process when a network file system takes the file away."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, budget: Budget | None = None) -> None:
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise Unreadable("it is not a regular file")
-        super().__init__(status.st_size, Budget(status.st_size))
+        super().__init__(status.st_size, budget or Budget(status.st_size))
         self.identity = status.st_dev, status.st_ino
         self._descriptor = descriptor
 
+    def place_on_disk(self) -> tuple[int, int]:
+        return self._descriptor, 0
+
     def _fetch(self, offset: int, size: int) -> bytes:
-        return os.pread(self._descriptor, size, offset)
+        try:
+            return os.pread(self._descriptor, size, offset)
+        except OSError as error:  # which a decoder above would take for corrupt data
+            raise Unreadable(f"it cannot be read ({error.strerror})") from None
 
 
 @contextmanager
@@ -91,6 +127,25 @@ def open_file(path: str) -> Iterator[File]:
             os.close(descriptor)
     except OSError as error:
         raise Unreadable(f"it cannot be read ({error.strerror})") from None
+
+
+class FileObject(io.RawIOBase):
+    """A source as the file object that zipfile, tarfile and the decoders want."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._position = source, 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = (0, self._position, self._source.size)[whence] + offset
+        if position < 0:
+            raise OSError("before the start")  # how zipfile learns that a file is short
+        self._position = position
+        return position
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._source.read_up_to(self._position, self._source.size if size < 0 else size)
+        self._position += len(data)
+        return data
 
 
 class Inflated(Source):

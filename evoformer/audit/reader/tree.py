@@ -2,13 +2,46 @@
 
 import csv
 import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import PurePath
+from typing import Protocol
 
 from evoformer.audit.reader.limits import MAX_FOLDER_DEPTH, Unreadable
-from evoformer.audit.reader.sources import open_file
+from evoformer.audit.reader.sources import Source, open_file
 
 _SITE_FOLDERS = ("site-packages", "dist-packages")
+
+
+class DirEntry(Protocol):
+    """What is needed of os.DirEntry."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def path(self) -> str: ...
+    def is_symlink(self) -> bool: ...
+    def is_dir(self) -> bool: ...
+    def is_file(self) -> bool: ...
+    def stat(self) -> object: ...
+
+
+class FileSystem:
+    """This machine's. An image has its own, so that both are walked alike."""
+
+    def entries(self, folder: str) -> Sequence[DirEntry]:
+        with os.scandir(folder) as listing:
+            return list(listing)
+
+    def real_path(self, path: str) -> str:
+        return os.path.realpath(path)
+
+    def open(self, path: str) -> AbstractContextManager[Source]:
+        return open_file(path)
+
+    def in_reading_order(self, files: list[str]) -> list[str]:
+        return files
 
 
 @dataclass
@@ -34,7 +67,7 @@ class Tree:
         return os.path.join(site, self._sites[site].get(inside) or inside.partition("/")[0])
 
 
-def list_tree(root: str) -> Tree:
+def list_tree(root: str, system: FileSystem) -> Tree:
     """Follows links, since Spack views and uv installs are made of them. Raises if `root` fails."""
     tree = Tree(root)
     seen: set[str] = set()
@@ -42,25 +75,24 @@ def list_tree(root: str) -> Tree:
     while folders or links:
         # Links come last, so that a folder is reported under its real name.
         folder, depth = (folders or links).pop()
-        real = os.path.realpath(folder)
-        if depth and PurePath(os.path.realpath(os.path.dirname(folder))).is_relative_to(real):
+        real = system.real_path(folder)
+        if depth and PurePath(system.real_path(os.path.dirname(folder))).is_relative_to(real):
             tree.skipped_links[folder] = "it loops back to a folder above it"
         elif depth > MAX_FOLDER_DEPTH:
             tree.unreadable[folder] = f"it is more than {MAX_FOLDER_DEPTH} folders deep"
         elif real not in seen:
             seen.add(real)
-            for child in reversed(_list_folder(tree, folder)):
+            for child in reversed(_list_folder(tree, folder, system)):
                 (links if child.is_symlink() else folders).append((child.path, depth + 1))
     if root in tree.unreadable:
         raise Unreadable(tree.unreadable[root])
     return tree
 
 
-def _list_folder(tree: Tree, folder: str) -> list[os.DirEntry[str]]:
+def _list_folder(tree: Tree, folder: str, system: FileSystem) -> list[DirEntry]:
     """Adds the folder's files to the tree, and returns its folders."""
     try:
-        with os.scandir(folder) as listing:
-            entries = sorted(listing, key=lambda entry: (entry.is_symlink(), entry.name))
+        entries = sorted(system.entries(folder), key=lambda entry: (entry.is_symlink(), entry.name))
     except OSError as error:
         tree.unreadable[folder] = f"it cannot be read ({error.strerror})"
         return []
@@ -84,15 +116,15 @@ def _list_folder(tree: Tree, folder: str) -> list[os.DirEntry[str]]:
         tree._sites[folder] = {
             file: record.name.removesuffix(".dist-info")
             for record in records
-            for file in _recorded_files(record.path)
+            for file in _recorded_files(record.path, system)
         }
     return folders
 
 
-def _recorded_files(dist_info: str) -> list[str]:
+def _recorded_files(dist_info: str, system: FileSystem) -> list[str]:
     """With no usable RECORD, the files are still read, and grouped by their top folder."""
     try:
-        with open_file(os.path.join(dist_info, "RECORD")) as record:
+        with system.open(os.path.join(dist_info, "RECORD")) as record:
             lines = record.whole().decode(errors="replace").splitlines()
         return [row[0] for row in csv.reader(lines) if row]
     except (Unreadable, csv.Error):

@@ -1,0 +1,62 @@
+"""Lists the objects in Apptainer's and Singularity's image format."""
+
+import re
+import struct
+from dataclasses import dataclass, field
+
+from evoformer.audit.reader.limits import Unreadable, check_count
+from evoformer.audit.reader.sources import Source, Window
+
+# Singularity 2 put a launch line before a bare file system.
+_LAUNCH_LINE = b"#!/usr/bin/env run-singularity\n"
+MAGIC = re.compile(rb".{32}SIF_MAGIC\0|" + re.escape(_LAUNCH_LINE) + b"hsqs", re.DOTALL)
+
+_HEADER = struct.Struct("<32x10s46xQQ")  # magic, and the number and offset of the descriptors
+# Kind, whether it is in use, ID, offset, size; and for a partition, its file system and role.
+_DESCRIPTOR = struct.Struct("<I?I8xQQ168xII376x")
+
+_PARTITION = 0x4004
+# The definition file, variables, labels, signatures, JSON, keys, an SBOM and an OCI index.
+_METADATA = {0x4001, 0x4002, 0x4003, 0x4005, 0x4006, 0x4008, 0x4009, 0x400A}
+_SQUASHFS = 1
+_ENCRYPTED = "is encrypted, so audit the folder that it was built from"
+_UNREAD_FILE_SYSTEMS = {
+    2: "is ext3, which is not read, so mount it and audit that folder",
+    5: _ENCRYPTED,
+    6: _ENCRYPTED,
+}
+_PRIMARY, _OVERLAY = 2, 4
+
+
+@dataclass
+class Sif:
+    layers: list[Source] = field(default_factory=list)  # the root file system, then its overlays
+    others: dict[int, Source] = field(default_factory=dict)  # by ID: data, which could be anything
+    faults: list[str] = field(default_factory=list)
+
+
+def list_sif(source: Source) -> Sif:
+    magic, count, table = source.unpack(_HEADER, 0)
+    if magic != b"SIF_MAGIC\0":
+        return Sif([Window(source, len(_LAUNCH_LINE), source.size - len(_LAUNCH_LINE))])
+    check_count(count, "objects", limit=10_000)
+    sif, claimed = Sif(), 0
+    descriptors = _DESCRIPTOR.iter_unpack(source.read(table, count * _DESCRIPTOR.size))
+    for kind, is_used, number, offset, size, file_system, role in descriptors:
+        if not is_used:
+            continue
+        contents = Window(source, offset, size)
+        if (claimed := claimed + size) > source.size:
+            raise Unreadable("it is corrupt: its objects claim more bytes than it has")
+        if kind == _PARTITION and file_system != _SQUASHFS:
+            what = _UNREAD_FILE_SYSTEMS.get(file_system, "is raw data or an unknown file system")
+            sif.faults.append(f"its partition {number} {what}")
+        elif kind == _PARTITION and contents.head(4) not in (b"hsqs", b"sqsh"):
+            sif.faults.append(f"its partition {number} is corrupt: it is no squashfs")
+        elif kind == _PARTITION and role in (_PRIMARY, _OVERLAY):
+            sif.layers.insert(0 if role == _PRIMARY else len(sif.layers), contents)
+        elif kind not in _METADATA:
+            sif.others[number] = contents
+    if not sif.layers and not sif.others:
+        raise Unreadable("; ".join(sif.faults) or "it is a SIF that holds no file system")
+    return sif
