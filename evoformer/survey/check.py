@@ -97,8 +97,8 @@ def _with_outcome(node: Node, outcome: slurm.Outcome, gpus_given: int) -> Node:
         return _unchecked(node, Health.REFUSED, refusal[0][:300])
     if outcome.timed_out:
         return _unchecked(node, Health.SILENT, "no answer in time")
-    # srun's own last words only give the exit status, and differ for each node.
-    words = re.sub(r"(?m)^srun: .*", "", outcome.stderr).strip() or outcome.stderr
+    # srun's own last words only give the exit status. Without the node's name, like faults join.
+    words = re.sub(r"(?m)^srun: .*|^slurmstepd\S*: ", "", outcome.stderr).strip() or outcome.stderr
     return _unchecked(node, Health.SILENT, slurm.last_line(words) or "it printed no report")
 
 

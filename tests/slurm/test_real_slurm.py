@@ -157,6 +157,12 @@ def test_a_refusal_is_passed_on(doctor):
     assert "Invalid partition" in by_node(report, lambda kind: kind["detail"])["a01"]
 
 
+def test_a_doctor_that_cannot_start_is_one_problem():
+    _, report = survey("--check", "kinds", "--doctor", "/absent/doctor")
+    (problem,) = (problem for problem in report["problems"] if "/absent" in problem["cause"])
+    assert (problem["where"], by_node(report)["a01"]) == ("a01,h01,v01", "silent")
+
+
 def test_the_time_limit_leaves_busy_and_silent_nodes_not_checked(doctor, occupy):
     occupy("h01", "hopper", 2)
     hanging = doctor(hanging=["v01", "a01"])
