@@ -1,10 +1,12 @@
 """Software by partition, what-ifs, and changes since a saved survey."""
 
 import json
+import struct
 from pathlib import Path
 
 import pytest
 
+from tests.audit import made_up
 from tests.survey.made_up import SINFO, report, reports, wheel
 
 WHOLE = wheel("sm_70", "sm_80", "sm_90")
@@ -77,6 +79,17 @@ def test_strict_and_policy(survey, write, software):
 def test_a_package_with_no_device_code_is_not_passed_over(survey, write, software):
     found = survey(*write(s=SINFO), *software(cpu=wheel()))
     assert not found["ok"] and "cpu.whl" in found["problems"][0]["cause"]
+
+
+def test_a_package_that_compiles_at_run_time(survey, write, software):
+    strings = b"\0libnvrtc.so.13\0"
+    dynamic = struct.pack("<qQqQ", 1, 1, 0, 0)  # DT_NEEDED, then the end
+    library = made_up.elf([(b".dynstr", strings, 3, 0), (b".dynamic", dynamic, 6, 2)])
+    found = survey(*write(s=SINFO), *software(jit=made_up.wheel({"lib.so": library})))
+    assert grid(found) == {
+        ("jit", "volta"): ("fails", "no code"),
+        **{("jit", name): ("ok", "run-time compiler") for name in ("ampere", "hopper")},
+    }
 
 
 def test_what_a_driver_upgrade_breaks_and_mends(survey, write, software):
