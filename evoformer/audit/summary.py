@@ -28,7 +28,8 @@ def summarise(verdict: Verdict, details: bool) -> str:
         head = f"Has code for {gpus}"
     sentences = [f"{head}: {tally}." if tally else f"{head}."]
     if gaps:
-        sentences.append(f"Gaps: {listed(gaps, _SHOWN, '; ')}.")
+        more = [counted(len(gaps) - _SHOWN, "other")] if len(gaps) > _SHOWN else []
+        sentences.append(f"Gaps: {'; '.join(gaps[:_SHOWN] + more)}.")
     if intended := {f.package for f in verdict.findings if f.rule == "by-design" and f.gpus}:
         sentences.append(f"Partial by design: {counted(len(intended), 'package')}.")
     if tally and not details:

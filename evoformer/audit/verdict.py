@@ -38,7 +38,8 @@ class Verdict:
         if self.has_unusable_path:
             parts.append(Coverage(Code.UNKNOWN))
         if not parts:
-            return Coverage(Code.NONE)
+            rules = {finding.rule for finding in self.findings if gpu in finding.gpus}
+            return Coverage(Code.UNKNOWN if "run-time-compiler" in rules else Code.NONE)
         code = max((part.code for part in parts), key=_BEST_FIRST.index)
         return Coverage(code, coverage.combine(parts).driver)
 

@@ -51,6 +51,11 @@ def test_a_run_time_compiler_is_judged_by_its_reach(inventory, gpus, driver, ok,
     assert "CUDA build" not in text and "Has code" not in text
 
 
+def test_the_json_says_unknown_for_a_gpu_that_the_compiler_reaches():
+    found = report.as_json(judge(openmm(13), Demand(parse_gpus("V100,A100"))), details=False)
+    assert [gpu["code"] for gpu in found["gpus"]] == ["none", "unknown"]
+
+
 @pytest.fixture
 def sound(tmp_path):
     return scan([str(write_tree(tmp_path, {"op.so": library(fatbin("sm_80"))}))])
