@@ -1,6 +1,8 @@
 """The last line of a report."""
 
+import os
 from collections import Counter
+from pathlib import PurePath
 
 from evoformer.archs.gpus import Version
 from evoformer.audit.coverage import Code
@@ -52,7 +54,7 @@ def _gaps(verdict: Verdict) -> list[str]:
         if not finding.gpus or finding.package not in packages:
             continue
         package, gpus = packages[finding.package], listed(finding.gpus)
-        name = package.inside(finding.path)
+        name = _name(package, finding.path)
         if finding.rule in ("partial", "known-gap"):
             found = _lacking_files(package, finding.gpus, finding.rule == "known-gap")
         elif finding.rule in ("no-code", "empty-slice"):
@@ -63,6 +65,12 @@ def _gaps(verdict: Verdict) -> list[str]:
             continue
         clauses |= dict.fromkeys(clause + " (waived)" * bool(finding.waiver) for clause in found)
     return list(clauses)
+
+
+def _name(package: PackageCoverage, path: str) -> str:
+    """EasyBuild names a package's folder for its version, and the one above for the software."""
+    name = package.inside(path)
+    return os.path.join(*PurePath(path).parts[-2:]) if name[:1].isdigit() else name
 
 
 def _lacking_files(

@@ -173,6 +173,12 @@ def test_the_summary_never_says_has_code_of_a_part(summary, name, data):
     assert summary({name: data}, "--require=T4").startswith("No error for 7.5")
 
 
+def test_the_summary_names_a_modules_software_and_not_only_its_version(tmp_path, capsys):
+    folder = write_tree(tmp_path / "GROMACS/2024.4", {"lib/op.so": BOTH})
+    assert main(["audit", str(folder), "--require=V100"]) == 1
+    assert "Gaps: GROMACS/2024.4 has nothing for 7.0." in capsys.readouterr().out
+
+
 def test_lacks_leaves_out_ptx_and_intended_gaps(tmp_path):
     files = {"op.so": SPLIT, "libcublas.so": SPLIT, "ptx.so": library(fatbin("compute_75"))}
     paths = [str(write_tree(tmp_path, files) / name) for name in files]
