@@ -20,7 +20,7 @@ from evoformer.audit.reader.streams import CHUNK, Stream
 
 MAGIC = re.compile(rb"hsqs.{24}[\1-\4]\0|sqsh.{24}\0[\1-\4]", re.DOTALL)
 
-_SUPERBLOCK = struct.Struct("<4s24xH10xQ")  # magic, major version, size
+_SUPERBLOCK = struct.Struct("<4sI20xH10xQ")  # magic, inodes, major version, size
 _FIRST_WITH_CAT = (4, 5)
 _CURE = "install squashfs-tools 4.5 or later"
 # By default its queues take 512 MB.
@@ -39,9 +39,11 @@ _SKIPPED = b"cat: "
 
 def list_squashfs(source: Source) -> Layer:
     """`source` must be on disk for as long as the layer's files are read."""
-    magic, major, size = source.unpack(_SUPERBLOCK, 0)
-    if (magic, major) == (b"hsqs", 4):
-        source.require(0, size)
+    magic, inodes, major, size = source.unpack(_SUPERBLOCK, 0)
+    if (magic, major) != (b"hsqs", 4):
+        inodes = size = 0  # the formats from before 2009 have another superblock
+    source.require(0, size)
+    check_count(inodes, "members")
     files, layer = _Files(source), Layer()
     for kind, size, name in _records(source):
         if kind == b"-":
@@ -51,6 +53,8 @@ def list_squashfs(source: Source) -> Layer:
             layer.add(Member(os.fsdecode(name), Kind.LINK, target=os.fsdecode(target)))
         else:
             layer.add(Member(os.fsdecode(name), Kind.FOLDER if kind == b"d" else Kind.SPECIAL))
+    if len(layer.members) < inodes:
+        raise Unreadable("it is corrupt, or `unsquashfs` lists only a part of it")
     return layer
 
 

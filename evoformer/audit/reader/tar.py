@@ -28,7 +28,8 @@ def list_tar(source: Source, needs_end_mark: bool = True) -> Layer:
     """`source` is decompressed already. It is read to its end, and so its checksum is checked."""
     layer = Layer()
     try:
-        if not needs_end_mark and not source.head(1):
+        if not any(source.head(tarfile.BLOCKSIZE)):  # Python 3.10 cannot step through an empty one
+            _check_end(source, 0, needs_end_mark)
             return layer
         with tarfile.TarFile(fileobj=cast(IO[bytes], _Headers(source))) as archive:
             while header := archive.next():
