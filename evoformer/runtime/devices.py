@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from evoformer.errors import DriverError, UnsupportedDeviceError
+from evoformer.errors import UnsupportedDeviceError
 from evoformer.runtime import abi
 from evoformer.runtime.launcher import Launcher, RefusedImageError, failure
 from evoformer.runtime.manifest import Manifest, Module, load_manifest, native_dir, read_unit
@@ -151,12 +151,12 @@ class Device:
         self, spare: Module | None, refusal: RefusedImageError, refused: list[str]
     ) -> Module:
         if spare is None:
-            raise DriverError(
+            raise RefusedImageError(
                 f"{refusal} The driver refused every module on offer: {', '.join(refused)}."
             ) from None
         if self._has_passes:
             # Passes are cached, and a backward pass must match the module of its forward pass.
-            raise DriverError(
+            raise RefusedImageError(
                 f"{refusal} This process already runs that module. Until then, start it with "
                 f"EVOFORMER_TARGET={spare.target}."
             ) from None

@@ -49,8 +49,8 @@ _CURES = {
 }
 
 
-class RefusedImageError(DriverError):
-    """The driver will not load a unit on this GPU."""
+class RefusedImageError(DriverError, InstallationError):
+    """The driver will not load a unit on this GPU. Either may be at fault, so it is both."""
 
     def __init__(self, message: str, reason: str = "") -> None:
         super().__init__(message)

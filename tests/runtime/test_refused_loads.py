@@ -55,6 +55,7 @@ def test_when_all_are_refused_each_is_named(boot):
     with pytest.raises(DriverError, match=r"Rebuild.*on offer: sm_80, compute_80") as caught:
         devices.device(0).prepare(problem())
     assert "Reinstall" not in str(caught.value)
+    assert isinstance(caught.value, InstallationError)  # what programs for 0.1.0 catch
 
 
 def test_a_forced_target_has_no_spare(boot, monkeypatch):
