@@ -1,7 +1,7 @@
 // A unit is one file of a module: the staging kernels, or the three passes of one variant.
 #pragma once
 
-#include "common/hopper.h"
+#include "ops/attention/sm90/tiling.h"
 #include "launcher/driver.h"
 
 namespace evo {

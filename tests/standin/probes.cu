@@ -1,6 +1,6 @@
 // Small kernels for testing the emulator itself. Each faulty one breaks one rule.
-#include "kernels/ptx/math.cuh"
-#include "kernels/ptx/sm80.cuh"
+#include "device/ptx/math.cuh"
+#include "device/ptx/sm80.cuh"
 
 using namespace evo;
 

@@ -1,0 +1,216 @@
+// The softmax's gradient for one strip, with queries or with keys as the strip's rows.
+//
+// A weight is rebuilt as 2^(logit - shift), where shift is the log-sum-exp. One float cannot hold
+// that of an unusual query, such as one whose keys are all at -1e9, so the careful variant keeps
+// the residual apart. It also replaces False keys' logits, which matters only to such queries.
+#pragma once
+
+#include "ops/attention/piece.cuh"
+
+namespace evo {
+
+// Up to here the log-sum-exp's rounding is far below a 16-bit weight's.
+constexpr float kUsualReference = 1024.0f;
+
+template <class Engine>
+constexpr bool kAlwaysCareful = !Engine::kTensorCores;
+
+template <bool Careful>
+__device__ __forceinline__ float rebuild_weight(float product, float scale, float bias, float mask,
+                                                float shift, float residual) {
+  const float logit = fmaf(product, scale, bias) + mask;
+  if constexpr (!Careful) return ptx::exp2(logit - shift);
+  const float exponent = ((mask == kReplaced ? kReplacedLogit : logit) - shift) - residual;
+  // The forward pass took a flat row's logits as equal; they may not be.
+  return ptx::exp2(exponent > 0.0f ? 0.0f : exponent);
+}
+
+template <bool Careful>
+__device__ __forceinline__ float logit_gradient(float weight, float dweight, float delta,
+                                                float mask) {
+  return Careful && mask == kReplaced ? 0.0f : weight * (dweight - delta);
+}
+
+__device__ __forceinline__ const float2* saved_statistics(const AttentionParams& p,
+                                                          const Piece& piece, int r) {
+  return reinterpret_cast<const float2*>(p.statistics) + piece.head_index(p, r) * p.queries;
+}
+
+// Queries and rows past the end get no weight.
+__device__ __forceinline__ float2 read_statistics(const AttentionParams& p, const Piece& piece,
+                                                  int r, int query) {
+  if (r >= piece.rows || query >= p.queries) return make_float2(0.0f, infinity());
+  return __ldg(saved_statistics(p, piece, r) + query);
+}
+
+// What is subtracted from a query's logits to rebuild its weights.
+struct Normaliser {
+  bool unusual;
+  float shift, residual;
+
+  __device__ __forceinline__ Normaliser(float2 saved, bool always_careful)
+      : unusual(always_careful || !(fabsf(saved.x) <= kUsualReference)),
+        shift(unusual ? saved.x : saved.x + saved.y),
+        residual(unusual ? saved.y : 0.0f) {}
+};
+
+// A strip of queries, in the pass that yields dq and dbias.
+template <class Engine>
+struct QueryStrip {
+  float shift[2], residual[2], delta[2];
+
+  // Starts every row's strip, leaves the same for the key pass, and says whether any query is
+  // unusual. `find_deltas` sets each `delta`, while the statistics are on their way. Lane t of each
+  // quad reads and writes for row t.
+  template <int Rows, class FindDeltas>
+  static __device__ __forceinline__ bool begin(QueryStrip (&strips)[Rows], const AttentionParams& p,
+                                               const Piece& piece, int first_query,
+                                               FindDeltas find_deltas) {
+    static_assert(Rows <= 4, "a quad has four lanes");
+    const int row = Engine::lane() % 4, query = first_query + Engine::lane() / 4;
+    const i64 head = piece.head_index(p, row);
+    float2 saved[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      saved[half] = read_statistics(p, piece, row, query + 8 * half);
+    }
+    find_deltas();
+
+    QueryStrip own;
+    bool unusual = false;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Normaliser normaliser(saved[half], kAlwaysCareful<Engine>);
+      unusual |= normaliser.unusual;
+      own.shift[half] = normaliser.shift, own.residual[half] = normaliser.residual;
+#pragma unroll
+      for (int r = 0; r < Rows; ++r) {
+        strips[r].shift[half] = quad_pick<Engine>(own.shift[half], r);
+        strips[r].residual[half] = quad_pick<Engine>(own.residual[half], r);
+        if (r == 0 || r == row) own.delta[half] = strips[r].delta[half];
+      }
+    }
+    unusual = __any_sync(kAllLanes, unusual);
+    if (row < piece.rows && first_query < p.padded_queries) {
+      own.hand_over(p, head, first_query, unusual);
+    }
+    return unusual;
+  }
+
+  template <bool Careful, int J>
+  __device__ __forceinline__ void step(typename Engine::Pair (&dlogits)[J][2], float (&dbias)[J][4],
+                                       const float (&products)[J][4], const float (&dweights)[J][4],
+                                       const float (&bias)[J][4], const float (&mask)[J][2],
+                                       float scale) const {
+#pragma unroll
+    for (int j = 0; j < J; ++j) {
+      float gradient[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float key = mask[j][i % 2];
+        const float weight = rebuild_weight<Careful>(products[j][i], scale, bias[j][i], key,
+                                                     shift[i / 2], residual[i / 2]);
+        gradient[i] = logit_gradient<Careful>(weight, dweights[j][i], delta[i / 2], key);
+        dbias[j][i] += gradient[i];
+      }
+      dlogits[j][0] = Engine::pair(gradient[0], gradient[1]);
+      dlogits[j][1] = Engine::pair(gradient[2], gradient[3]);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void hand_over(const AttentionParams& p, i64 head, int first_query,
+                                            bool unusual) const {
+    float* vectors = p.handover + head * kHandovers * p.padded_queries + first_query;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float* own = vectors + column_order(Engine::lane() / 4 + 8 * half);
+      own[kShift * p.padded_queries] = shift[half];
+      own[kDelta * p.padded_queries] = delta[half];
+      own[kResidual * p.padded_queries] = residual[half];
+    }
+    if (Engine::lane() < 4) p.unusual[(head * p.padded_queries + first_query) / kStrip] = unusual;
+  }
+};
+
+// Whether any row of a piece of keys needs the careful variant. Called by a whole warp.
+template <class Engine>
+__device__ __forceinline__ bool keys_need_care(const AttentionParams& p, const Piece& piece) {
+  if (kAlwaysCareful<Engine> || p.dmask != nullptr) return true;
+  const int strips = p.padded_queries / kStrip;
+  u32 seen = 0;
+  for (int i = threadIdx.x % 32; i < piece.rows * strips; i += 32) {
+    seen |= p.unusual[piece.head_index(p, i / strips) * strips + i % strips];
+  }
+  return __any_sync(kAllLanes, seen);
+}
+
+// A strip of keys, in the pass that yields dk, dv and dmask. Only the careful variant sums dmask.
+template <class Engine>
+struct KeyStrip {
+  float mask[2];
+  float dmask[2] = {0.0f, 0.0f};
+
+  __device__ __forceinline__ void begin(const AttentionParams& p, const Piece& piece, int r,
+                                        int first_key) {
+    const float* row = piece.mask(p, r, kAddends);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int key = first_key + Engine::lane() / 4 + 8 * half;
+      mask[half] = key < p.keys ? __ldg(row + column_order(key)) : -infinity();
+    }
+  }
+
+  // Turns products into weights, in place and rounded. `handover` holds this tile's part of each
+  // vector, in turn.
+  template <bool Careful, int J>
+  __device__ __forceinline__ void weigh(typename Engine::Pair (&rounded)[J][2],
+                                        float (&products)[J][4], const float (&bias)[J][4],
+                                        const float (&shift)[J][2], const float* handover,
+                                        float scale) const {
+    float residual[J][2] = {};
+    if constexpr (Careful) read_columns<Engine>(residual, handover + kResidual * 8 * J);
+#pragma unroll
+    for (int j = 0; j < J; ++j) {
+      float (&x)[4] = products[j];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        x[i] = rebuild_weight<Careful>(x[i], scale, bias[j][i], mask[i / 2], shift[j][i % 2],
+                                       residual[j][i % 2]);
+      }
+      rounded[j][0] = Engine::pair(x[0], x[1]), rounded[j][1] = Engine::pair(x[2], x[3]);
+    }
+  }
+
+  template <bool Careful, int J>
+  __device__ __forceinline__ void differentiate(typename Engine::Pair (&dlogits)[J][2],
+                                                const float (&weights)[J][4],
+                                                const float (&dweights)[J][4],
+                                                const float (&delta)[J][2]) {
+#pragma unroll
+    for (int j = 0; j < J; ++j) {
+      float x[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        x[i] = logit_gradient<Careful>(weights[j][i], dweights[j][i], delta[j][i % 2], mask[i / 2]);
+        if constexpr (Careful) dmask[i / 2] += x[i];
+      }
+      dlogits[j][0] = Engine::pair(x[0], x[1]), dlogits[j][1] = Engine::pair(x[2], x[3]);
+    }
+  }
+
+  __device__ __forceinline__ void save(const AttentionParams& p, const Piece& piece, int r,
+                                       int first_key) const {
+    if (p.dmask == nullptr) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float total = quad_sum<Engine>(dmask[half]);
+      const int key = first_key + Engine::lane() / 4 + 8 * half;
+      if (Engine::lane() % 4 == 0 && key < p.keys) {
+        p.dmask[piece.head_index(p, r) * p.keys + key] = total;
+      }
+    }
+  }
+};
+
+}  // namespace evo

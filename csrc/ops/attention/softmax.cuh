@@ -1,0 +1,166 @@
+// The softmax of one strip, whose weights are 2^(logit - reference).
+//
+// Any reference gives the same result as long as the weights stay in range. So there are two ways:
+// the quick one keeps it at zero, needs no maximum, rescaling or branch, and is checked at the end;
+// the careful one follows the maximum, and is taken when that check fails or is bound to.
+#pragma once
+
+#include "ops/attention/piece.cuh"
+
+namespace evo {
+
+template <class Engine>
+struct Softmax {
+  float reference[2] = {0.0f, 0.0f};
+  // Of the weights as rounded, so that a dominant weight's rounding error cancels.
+  float sum[2] = {0.0f, 0.0f};
+
+  // Turns one tile's products into weights, which the caller must add to `sum`. The mask comes
+  // last, two keys to an instruction. A masked weight that overflowed becomes NaN, and fails the
+  // check.
+  template <int J>
+  static __device__ __forceinline__ void weigh_quickly(u32 (&weights)[J][2],
+                                                       const float (&products)[J][4],
+                                                       const float (&bias)[J][4],
+                                                       const float* factors, float scale) {
+    static_assert(J % 4 == 0, "factors come 32 columns at a time");
+    const auto* own = reinterpret_cast<const Packet<u32, 4>*>(factors) + Engine::lane() % 4;
+    Packet<u32, 4> keep;
+#pragma unroll
+    for (int j = 0; j < J; ++j) {
+      if (j % 4 == 0) keep = own[2 * j];
+      float x[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) x[i] = ptx::exp2(fmaf(products[j][i], scale, bias[j][i]));
+      weights[j][0] = Engine::multiply(Engine::pair(x[0], x[1]), keep.at[j % 4]);
+      weights[j][1] = Engine::multiply(Engine::pair(x[2], x[3]), keep.at[j % 4]);
+    }
+  }
+
+  // The check. With a small sum, the unnormalised outputs may have underflowed where the results
+  // would not. In fp16 so may the weights: only from a sum of 1 is each as large as when
+  // normalised, so that no more of them are lost than in any other softmax.
+  template <int Width>
+  __device__ __forceinline__ bool stayed_in_range(const float (*out)[4]) const {
+    constexpr float kSmallestSum = is_same<typename Engine::Element, f16> ? 1.0f : 0x1p-90f;
+    bool in_range = true;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float size = 0.0f;
+#pragma unroll
+      for (int j = 0; j < Width / 8; ++j)
+        size += fabsf(out[j][2 * half]) + fabsf(out[j][2 * half + 1]);
+      in_range &= (sum[half] >= kSmallestSum) & (sum[half] <= 0x1p120f) & (size < infinity()) &
+                  ((sum[half] >= 0x1p-4f) | (size >= 0x1p-100f));
+    }
+    return in_range;
+  }
+
+  // Turns one tile's products into weights, adds them to `sum`, and rescales `out`.
+  template <int J, int OutJ>
+  __device__ __forceinline__ void weigh_carefully(typename Engine::Pair (&weights)[J][2],
+                                                  float (&logits)[J][4], const float (&bias)[J][4],
+                                                  const float* mask, float scale,
+                                                  float (&out)[OutJ][4]) {
+    add_biases(logits, bias, mask, scale);
+    follow_maximum(logits, out);
+
+#pragma unroll
+    for (int i = 0; i < 2 * J; ++i) {
+      const int j = i / 2, half = i % 2;
+      weights[j][half] = Engine::pair(ptx::exp2(logits[j][2 * half] - reference[half]),
+                                      ptx::exp2(logits[j][2 * half + 1] - reference[half]));
+    }
+    add_to_sums(weights);
+  }
+
+  template <int J>
+  __device__ __forceinline__ void add_to_sums(const typename Engine::Pair (&weights)[J][2]) {
+    float tile_sum[2];
+    Engine::row_sums(tile_sum, weights);
+    sum[0] += tile_sum[0], sum[1] += tile_sum[1];
+  }
+
+  // The state after a flat row, whose weights were all one.
+  __device__ __forceinline__ void flatten(const AttentionParams& p, const Piece& piece, int r) {
+    reference[0] = reference[1] = p.summaries[piece.row_index(p, r)].level;
+    sum[0] = sum[1] = p.keys;
+  }
+
+  __device__ __forceinline__ float normaliser(int half) const {
+    return sum[half] == 0.0f ? 0.0f : ptx::reciprocal(sum[half]);
+  }
+
+  // Lane t of each quad writes row t's statistics.
+  template <int Rows>
+  static __device__ __forceinline__ void save(const Softmax (&rows)[Rows], const AttentionParams& p,
+                                              const Piece& piece, int first_query) {
+    static_assert(Rows <= 4, "a quad has four lanes");
+    const int own = Engine::lane() % 4;
+    if (p.statistics == nullptr || own >= piece.rows) return;
+    float2* saved = reinterpret_cast<float2*>(p.statistics) + piece.head_index(p, own) * p.queries;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float shift = rows[0].reference[half], total = rows[0].sum[half];
+#pragma unroll
+      for (int r = 1; r < Rows; ++r) {
+        if (own == r) shift = rows[r].reference[half], total = rows[r].sum[half];
+      }
+      const int query = first_query + Engine::lane() / 4 + 8 * half;
+      if (query >= p.queries) break;
+      saved[query] =
+          total == 0.0f ? make_float2(0.0f, infinity()) : make_float2(shift, log2f(total));
+    }
+  }
+
+ private:
+  template <int J>
+  static __device__ __forceinline__ void add_biases(float (&logits)[J][4],
+                                                    const float (&bias)[J][4], const float* mask,
+                                                    float scale) {
+#pragma unroll
+    for (int j = 0; j < J; j += 2) {
+      float keys[4];
+      read_columns<Engine>(keys, mask, j);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        float& logit = logits[j + i / 4][i % 4];
+        const float key = keys[i / 4 * 2 + i % 2];
+        logit = fmaf(logit, scale, bias[j + i / 4][i % 4]) + key;
+        if (key == kReplaced) logit = kReplacedLogit;
+      }
+    }
+  }
+
+  template <int J, int OutJ>
+  __device__ __forceinline__ void follow_maximum(const float (&logits)[J][4],
+                                                 float (&out)[OutJ][4]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const bool empty = sum[half] == 0.0f;
+      float top = empty ? -infinity() : reference[half];
+#pragma unroll
+      for (int j = 0; j < J; ++j) {
+        top = fmaxf(top, fmaxf(logits[j][2 * half], logits[j][2 * half + 1]));
+      }
+      top = quad_max<Engine>(top);
+      if (top == -infinity()) top = 0.0f;
+      const float factor = empty ? 1.0f : ptx::exp2(reference[half] - top);
+      reference[half] = top;
+      sum[half] *= factor;
+#pragma unroll
+      for (int j = 0; j < OutJ; ++j) {
+        out[j][2 * half] *= factor;
+        out[j][2 * half + 1] *= factor;
+      }
+    }
+  }
+};
+
+template <class Engine, int J>
+__device__ __forceinline__ void fill_with_ones(typename Engine::Pair (&weights)[J][2]) {
+#pragma unroll
+  for (int j = 0; j < J; ++j) weights[j][0] = weights[j][1] = Engine::pair(1.0f, 1.0f);
+}
+
+}  // namespace evo

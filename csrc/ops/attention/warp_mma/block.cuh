@@ -1,0 +1,234 @@
+// A portable kernel's shared memory, and the copies into and out of it.
+#pragma once
+
+#include "ops/attention/tiling.h"
+#include "ops/attention/piece.cuh"
+#include "device/ptx/memory.cuh"
+
+namespace evo {
+
+// How GPUs before Ampere fill shared memory: through registers.
+struct BlockingCopy {
+  static __device__ __forceinline__ void copy(void* shared, const void* global, bool present) {
+    *static_cast<uint4*>(shared) =
+        present ? __ldg(static_cast<const uint4*>(global)) : make_uint4(0, 0, 0, 0);
+  }
+  static __device__ __forceinline__ void wait() {}
+};
+
+template <class T, int Width>
+constexpr int kPitch = Width + 16 / sizeof(T);
+
+template <class Unit, Pass kPass>
+struct Block {
+  using Engine = typename Unit::Engine;
+  using Copy = typename Unit::Copy;
+  using T = typename Engine::Element;
+
+  static constexpr int kWidth = Unit::kWidth;
+  static constexpr Tiling kTiling =
+      portable_tiling(Unit::kFamily, Unit::kPrecision, kWidth, kPass, Unit::kSingle);
+  static constexpr int kRows = kTiling.rows, kTile = kTiling.tile, kStages = kTiling.stages;
+  static constexpr int kTokens = kTiling.tokens(), kThreads = kTiling.threads;
+  static constexpr int kVectors = streamed_vectors(kPass);
+  static constexpr int kChunk = 16 / sizeof(T), kChunks = kWidth / kChunk;
+  static constexpr int kTokenPitch = kPitch<T, kWidth>;
+
+  struct Stage {
+    T tensor[2][kRows][kTile][kTokenPitch];
+    float vectors[kRows][kVectors * kTile];
+  };
+  struct Shared {
+    T stationary[stationary_tensors(kPass)][kRows][kTokens][kTokenPitch];
+    Stage stages[kStages];
+  };
+  static_assert(sizeof(Shared) == kTiling.shared_bytes, "the launcher reserves another size");
+  static_assert(kStagedTile % kTile == 0 && kTile % 16 == 0, "tiles must stay inside the padding");
+
+  const AttentionParams& p;
+  const Piece piece;
+  Shared& shared;
+
+  __device__ __forceinline__ explicit Block(const AttentionParams& params)
+      : p(params),
+        piece(find_piece(params, blockIdx.x, kTokens)),
+        shared(*reinterpret_cast<Shared*>(ptx::dynamic_shared())) {}
+
+  // The first token of this warp's strip.
+  __device__ __forceinline__ int strip_token() const {
+    return piece.first_token + threadIdx.x / 32 * kStrip;
+  }
+
+  __device__ __forceinline__ T* strip(int tensor, int r) const {
+    return shared.stationary[tensor][r][threadIdx.x / 32 * kStrip];
+  }
+
+  // A thread copies the same channels of every token that it copies, so it keeps their address.
+  struct Cursor {
+    const Tensor& tensor;
+    const T* chunk;
+  };
+
+  // What is streamed: two tensors, their length, the thread's part of the vectors, and the lane's
+  // part of the warp's strip of the bias.
+  struct Source {
+    Cursor tensors[2];
+    int length;
+    const float *vectors, *bias;
+  };
+
+  __device__ __forceinline__ Cursor cursor(const Tensor& tensor) const {
+    return {tensor, piece.origin<T>(tensor, 0) + own_token() * tensor.token + own_channel()};
+  }
+
+  __device__ __forceinline__ Source key_source(MaskForm form) const {
+    const float* mask = piece.mask(p, vector_row(), form);
+    return {
+        {cursor(p.k), cursor(p.v)}, p.keys, mask + vector_column(), bias_strip(p.padded_queries)};
+  }
+
+  __device__ __forceinline__ Source query_source() const {
+    const i64 vector =
+        piece.head_index(p, vector_row()) * kHandovers + threadIdx.x / (kTile / 4) % kHandovers;
+    return {{cursor(p.q), cursor(p.dout)},
+            p.queries,
+            p.handover + vector * p.padded_queries + vector_column(),
+            bias_strip(p.padded_keys)};
+  }
+
+  __device__ __forceinline__ void load_stationary(int tensor, const Tensor& source,
+                                                  int length) const {
+    load(shared.stationary[tensor], cursor(source), piece.first_token, length);
+  }
+
+  // Tokens and channels past the end become zeros.
+  template <int Tokens>
+  __device__ __forceinline__ void load(T (&tiles)[kRows][Tokens][kTokenPitch], const Cursor& from,
+                                       int first, int length) const {
+    const Tensor& source = from.tensor;
+    if (__builtin_expect(!p.vectorised, false)) {
+      const T* origin = from.chunk - own_token() * source.token - own_channel();
+#pragma unroll 1
+      for (int i = threadIdx.x; i < piece.rows * Tokens * kWidth; i += kThreads) {
+        const int r = i / (Tokens * kWidth), token = i / kWidth % Tokens, channel = i % kWidth;
+        T x{};
+        if (first + token < length && channel < p.width) {
+          x = origin[r * source.row + (first + token) * source.token + channel * source.last];
+        }
+        tiles[r][token][channel] = x;
+      }
+      return;
+    }
+    constexpr int kAtOnce = kThreads / kChunks;
+    if (Tokens < kAtOnce && own_token() >= Tokens) return;
+#pragma unroll
+    for (int step = 0; step < Tokens; step += kAtOnce) {
+      const bool present = first + step + own_token() < length && own_channel() < p.width;
+      const T* chunk = from.chunk + (first + step) * source.token;
+#pragma unroll
+      for (int r = 0; r < kRows; ++r, chunk += source.row) {
+        Copy::copy(&tiles[r][step + own_token()][own_channel()], chunk, present && r < piece.rows);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void await_loads() const {
+    Copy::wait();
+    __syncthreads();
+  }
+
+  // Calls use(stage, token) for each tile that meets [begin, end), with `bias` holding the tile's.
+  // Warps whose strip lies past `stationary_length` only help to load.
+  template <class Use>
+  __device__ __forceinline__ void stream(int begin, int end, int stationary_length,
+                                         const Source& source, Fragment<kTile>& bias,
+                                         Use use) const {
+    if (begin >= end) return await_loads();
+    begin = begin / kTile * kTile;
+    if (kStages == 2) fill(shared.stages[0], source, begin);
+    Fragment<kTile / 2> packed;
+    if (Unit::kSingle) read_staged(packed, source.bias + begin * (kStrip / 2));
+#pragma unroll 1
+    for (int token = begin, stage = 0; token < end; token += kTile, stage ^= kStages - 1) {
+      if (!Unit::kSingle) read_staged(bias, source.bias + token * kStrip);
+      if (kStages == 1) fill(shared.stages[0], source, token);
+      await_loads();
+      if (kStages == 2 && token + kTile < end)
+        fill(shared.stages[stage ^ 1], source, token + kTile);
+      if constexpr (Unit::kSingle) {
+        unpack_bias<T>(bias, packed);
+        if (token + kTile < end) read_staged(packed, source.bias + (token + kTile) * (kStrip / 2));
+      }
+      if (strip_token() < stationary_length) use(shared.stages[stage], token);
+      if (kStages == 1) __syncthreads();
+    }
+  }
+
+  // Writes fragment * factor[half] through the warp's own strip, which it no longer needs.
+  __device__ __forceinline__ void store(const Tensor& target, int tensor, int r, int length,
+                                        const Fragment<kWidth>& fragment, float factor0,
+                                        float factor1) const {
+    T* staging = strip(tensor, r);
+    __syncwarp();
+    const int lane = Engine::lane();
+#pragma unroll
+    for (int i = 0; i < kWidth / 4; ++i) {
+      const int j = i / 2, half = i % 2;
+      const float factor = half ? factor1 : factor0;
+      const float x = fragment[j][2 * half] * factor, y = fragment[j][2 * half + 1] * factor;
+      void* two = staging + (lane / 4 + 8 * half) * kTokenPitch + 8 * j + lane % 4 * 2;
+      if constexpr (is_same<typename Engine::Pair, u32>) {
+        *static_cast<u32*>(two) = Engine::pair(x, y);
+      } else {
+        *static_cast<Packet<T, 2>*>(two) = {{round_to<T>(x), round_to<T>(y)}};
+      }
+    }
+    __syncwarp();
+
+    T* origin = piece.origin<T>(target, r) + strip_token() * target.token;
+    const int tokens = length - strip_token();
+    if (p.vectorised) {
+#pragma unroll
+      for (int step = 0; step < kStrip * kChunks; step += 32) {
+        const int i = step + threadIdx.x % 32, token = i / kChunks, channel = i % kChunks * kChunk;
+        if (token < tokens && channel < p.width) {
+          *reinterpret_cast<uint4*>(origin + token * target.token + channel) =
+              *reinterpret_cast<const uint4*>(staging + token * kTokenPitch + channel);
+        }
+      }
+    } else {
+#pragma unroll 1
+      for (int i = threadIdx.x % 32; i < kStrip * kWidth; i += 32) {
+        const int token = i / kWidth, channel = i % kWidth;
+        if (token < tokens && channel < p.width) {
+          origin[token * target.token + channel * target.last] =
+              staging[token * kTokenPitch + channel];
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int kVectorChunks = kVectors * kTile / 4;
+  static_assert(kRows * kVectorChunks <= kThreads && kThreads % kChunks == 0, "one place a thread");
+
+  static __device__ __forceinline__ int own_token() { return threadIdx.x / kChunks; }
+  static __device__ __forceinline__ int own_channel() { return threadIdx.x % kChunks * kChunk; }
+  static __device__ __forceinline__ int vector_row() { return threadIdx.x / kVectorChunks; }
+  static __device__ __forceinline__ int vector_column() { return threadIdx.x % (kTile / 4) * 4; }
+
+  __device__ __forceinline__ const float* bias_strip(int padded_tokens) const {
+    return staged_strip(p.bias, piece, strip_token(), padded_tokens) + 4 * Engine::lane();
+  }
+
+  __device__ __forceinline__ void fill(Stage& stage, const Source& source, int first) const {
+    load(stage.tensor[0], source.tensors[0], first, source.length);
+    load(stage.tensor[1], source.tensors[1], first, source.length);
+    if (vector_row() < piece.rows) {
+      Copy::copy(&stage.vectors[vector_row()][threadIdx.x % kVectorChunks * 4],
+                 source.vectors + first, true);
+    }
+  }
+};
+
+}  // namespace evo

@@ -1,0 +1,98 @@
+// The portable forward pass: queries stay, and keys stream past.
+#pragma once
+
+#include "ops/attention/softmax.cuh"
+#include "ops/attention/warp_mma/block.cuh"
+
+namespace evo {
+
+template <class Unit>
+struct Forward : Block<Unit, Pass::forward> {
+  using B = Block<Unit, Pass::forward>;
+  using Engine = typename Unit::Engine;
+  using Stage = typename B::Stage;
+  using B::B, B::p, B::piece, B::kRows, B::kTile, B::kWidth;
+
+  // Real logits overflow fp16 too often for an attempt to pay, and the others gain too little by
+  // it.
+  static constexpr bool kTriesQuickly = Engine::kTensorCores && is_same<typename B::T, bf16>;
+
+  Softmax<Engine> softmax[kRows];
+  Fragment<kWidth> out[kRows];
+
+  __device__ __forceinline__ void run() {
+    B::load_stationary(0, p.q, p.queries);
+    const KeyRange keys = find_keys<kRows>(p, piece, B::kTokens);
+    if (keys.flat) {
+      average();
+    } else if (!succeeds_quickly(keys)) {
+      sweep<true>(keys);
+    }
+
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      if (r >= piece.rows) break;
+      B::store(p.out, 0, r, p.queries, out[r], softmax[r].normaliser(0), softmax[r].normaliser(1));
+    }
+    Softmax<Engine>::save(softmax, p, piece, B::strip_token());
+  }
+
+  __device__ __forceinline__ bool succeeds_quickly(const KeyRange& keys) {
+    if (!kTriesQuickly || !keys.suit_quick_softmax) return false;
+    if constexpr (kTriesQuickly) sweep<false>(keys);
+    bool failed = false;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      failed |= r < piece.rows && !softmax[r].template stayed_in_range<kWidth>(out[r]);
+    }
+    return !__syncthreads_or(failed && B::strip_token() < p.queries);
+  }
+
+  // One tile of the bias, held in registers, serves every row.
+  template <bool Careful>
+  __device__ __forceinline__ void sweep(const KeyRange& keys) {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) softmax[r] = {}, clear(out[r]);
+    const auto source = B::key_source(Careful ? kAddends : kFactors);
+    Fragment<kTile> bias;
+    B::stream(keys.begin, keys.end, p.queries, source, bias, [&](const Stage& stage, int) {
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        if (r > 0 && r >= piece.rows) break;
+        Fragment<kTile> logits;
+        Weights<Engine, kTile> weights;
+        Engine::dot(logits, B::strip(0, r), stage.tensor[0][r][0]);
+        if constexpr (Careful) {
+          softmax[r].weigh_carefully(weights, logits, bias, stage.vectors[r], p.scale_log2, out[r]);
+        } else {
+          softmax[r].weigh_quickly(weights, logits, bias, stage.vectors[r], p.scale_log2);
+          softmax[r].add_to_sums(weights);
+        }
+        Engine::mix(out[r], weights, stage.tensor[1][r][0]);
+      }
+    });
+  }
+
+  // Flat rows need only v.
+  __device__ __forceinline__ void average() {
+    Weights<Engine, kTile> ones;
+    fill_with_ones<Engine>(ones);
+#pragma unroll
+    for (int r = 0; r < kRows; ++r)
+      softmax[r].flatten(p, piece, min(r, piece.rows - 1)), clear(out[r]);
+    const auto v = B::cursor(p.v);
+    auto& tiles = B::shared.stages[0].tensor[1];
+#pragma unroll 1
+    for (int key = 0; key < p.keys; key += kTile) {
+      B::load(tiles, v, key, p.keys);
+      B::await_loads();
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        if (r < piece.rows) Engine::mix(out[r], ones, tiles[r][0]);
+      }
+      __syncthreads();
+    }
+  }
+};
+
+}  // namespace evo
