@@ -9,20 +9,6 @@ namespace evo {
 constexpr u32 kAllLanes = 0xffffffffu;
 constexpr float kLog2e = 1.44269504088896341f;
 
-// The staged mask of a False key. No additive mask has this value: see kLargestBias.
-constexpr float kReplaced = -3.40282347e38f;
-constexpr float kReplacedLogit = -1e9f * kLog2e;
-// Finite biases are clamped to this, so that neither the change of units nor their sum overflows.
-// bf16 holds it exactly, so a packed bias gives the same logits as one of floats.
-constexpr float kLargestBias = 0x1p126f;
-// A key whose mask is at most kBuried has no weight beside one whose mask and bias are within
-// kTame. Floats are 128 apart from kBuried down, which absorbs ordinary logits as PyTorch's do.
-constexpr float kBuried = -0x1p30f;
-constexpr float kTame = 0x1p26f;
-// From here down, a masked logit whose exponential was finite has no weight in any sum that the
-// quick softmax accepts.
-constexpr float kFarDown = -400.0f;
-
 __device__ __forceinline__ float infinity() { return __uint_as_float(0x7f800000u); }
 
 __device__ __forceinline__ float widen(float x) { return x; }
@@ -35,10 +21,6 @@ __device__ __forceinline__ float widen(double x) {
                                            : x > 1e38 ? 1e38
                                                       : x)
                       : static_cast<float>(x);
-}
-
-__device__ __forceinline__ float clamped(float x) {
-  return fabsf(x) < infinity() ? fminf(fmaxf(x, -kLargestBias), kLargestBias) : x;
 }
 
 // The low or the high value of a 16-bit pair.

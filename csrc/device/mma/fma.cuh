@@ -1,24 +1,12 @@
 // Products in plain float32 FMA: exact, and on every GPU.
 #pragma once
 
-#include "ops/attention/warp_mma/block.cuh"
+#include "device/fragment.cuh"
 
 namespace evo {
 
-// For engines whose weights stay floats.
-template <class Engine, int J>
-__device__ __forceinline__ void sum_float_weights(float (&sums)[2], const float2 (&weights)[J][2]) {
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    float sum = 0.0f;
-#pragma unroll
-    for (int j = 0; j < J; ++j) sum += weights[j][half].x + weights[j][half].y;
-    sums[half] = quad_sum<Engine>(sum);
-  }
-}
-
 template <class T, int Width>
-struct FmaEngine : PlainLanes {
+struct FmaMma : PlainLanes {
   using Element = T;
   using Pair = float2;
   static constexpr bool kTensorCores = false;
@@ -27,12 +15,12 @@ struct FmaEngine : PlainLanes {
   static __device__ __forceinline__ Pair pair(float x, float y) { return make_float2(x, y); }
 
   template <int J>
-  static __device__ __forceinline__ void row_sums(float (&sums)[2], const Pair (&weights)[J][2]) {
-    sum_float_weights<PlainLanes>(sums, weights);
+  static __device__ __forceinline__ void row_sums(float (&sums)[2], const Pair (&a)[J][2]) {
+    sum_float_rows<PlainLanes>(sums, a);
   }
 
   template <int J>
-  static __device__ __forceinline__ void dot(float (&c)[J][4], const T* a, const T* b) {
+  static __device__ __forceinline__ void gemm_nt(float (&c)[J][4], const T* a, const T* b) {
     clear(c);
     a += lane() / 4 * kRow;
     b += lane() % 4 * 2 * kRow;
@@ -57,8 +45,8 @@ struct FmaEngine : PlainLanes {
 
   // Each lane of a quad in turn lends the others its weights.
   template <int J>
-  static __device__ __forceinline__ void mix(Fragment<Width>& c, const Pair (&weights)[J][2],
-                                             const T* b) {
+  static __device__ __forceinline__ void gemm_nn(Fragment<Width>& c, const Pair (&a)[J][2],
+                                                 const T* b) {
     b += lane() % 4 * 2;
 #pragma unroll 1
     for (int lender = 0; lender < 4; ++lender) {
@@ -69,7 +57,7 @@ struct FmaEngine : PlainLanes {
         float left[2];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          const Pair own = weights[j][half];
+          const Pair own = a[j][half];
           left[half] = __shfl_sync(kAllLanes, odd ? own.y : own.x, source);
         }
 #pragma unroll

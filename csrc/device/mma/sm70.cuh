@@ -1,5 +1,7 @@
 // Volta: fp16 on mma.m8n8k4.
-#include "ops/attention/warp_mma/unit.cuh"
+#pragma once
+
+#include "device/fragment.cuh"
 #include "device/ptx/sm70.cuh"
 
 namespace evo {
@@ -8,7 +10,7 @@ namespace evo {
 // and columns are dealt out so that the accumulators land in the common fragment layout, with the
 // lanes renumbered.
 template <int Width>
-struct VoltaEngine {
+struct VoltaMma {
   using Element = f16;
   using Pair = u32;
   static constexpr bool kTensorCores = true;
@@ -27,18 +29,18 @@ struct VoltaEngine {
   static __device__ __forceinline__ Pair pair(float x, float y) { return round_f16_pair(x, y); }
 
   template <int J>
-  static __device__ __forceinline__ void row_sums(float (&sums)[2], const Pair (&weights)[J][2]) {
+  static __device__ __forceinline__ void row_sums(float (&sums)[2], const Pair (&a)[J][2]) {
     float2 wide[J][2];
 #pragma unroll
     for (int i = 0; i < 2 * J; ++i) {
-      const u32 bits = weights[i / 2][i % 2];
+      const u32 bits = a[i / 2][i % 2];
       wide[i / 2][i % 2] = make_float2(ptx::widen_f16(bits & 0xffff), ptx::widen_f16(bits >> 16));
     }
-    sum_float_weights<VoltaEngine>(sums, wide);
+    sum_float_rows<VoltaMma>(sums, wide);
   }
 
   template <int J>
-  static __device__ __forceinline__ void dot(float (&c)[J][4], const f16* a, const f16* b) {
+  static __device__ __forceinline__ void gemm_nt(float (&c)[J][4], const f16* a, const f16* b) {
     clear(c);
     a += (lane() / 4 + 8 * bit(1)) * kRow;
     b += (quad_column() + threadIdx.x % 4) * kRow;
@@ -57,15 +59,15 @@ struct VoltaEngine {
   }
 
   template <int J>
-  static __device__ __forceinline__ void mix(Fragment<Width>& c, const Pair (&weights)[J][2],
-                                             const f16* b) {
+  static __device__ __forceinline__ void gemm_nn(Fragment<Width>& c, const Pair (&a)[J][2],
+                                                 const f16* b) {
     b += threadIdx.x % 4 * kRow + quad_column();
 #pragma unroll
     for (int j = 0; j < J; ++j) {
       // A lane holds two columns of two rows, and the instruction wants four of one.
-      const u32 traded = __shfl_xor_sync(kAllLanes, bit(1) ? weights[j][0] : weights[j][1], 2);
+      const u32 traded = __shfl_xor_sync(kAllLanes, bit(1) ? a[j][0] : a[j][1], 2);
       uint2 left[2];
-      left[0] = bit(1) ? make_uint2(traded, weights[j][1]) : make_uint2(weights[j][0], traded);
+      left[0] = bit(1) ? make_uint2(traded, a[j][1]) : make_uint2(a[j][0], traded);
       left[1] = make_uint2(__shfl_xor_sync(kAllLanes, left[0].x, 4),
                            __shfl_xor_sync(kAllLanes, left[0].y, 4));
 #pragma unroll
@@ -82,6 +84,3 @@ struct VoltaEngine {
 };
 
 }  // namespace evo
-
-using Unit = evo::PortableUnit<evo::Family::sm70, evo::VoltaEngine<EVO_WIDTH>, evo::BlockingCopy>;
-EVO_PORTABLE_KERNELS(Unit)

@@ -1,10 +1,11 @@
 // Turing: fp16 on mma.m16n8k8.
-#include "ops/attention/warp_mma/unit.cuh"
-#include "device/mma/matrices.cuh"
+#pragma once
+
+#include "device/mma/ldmatrix.cuh"
 
 namespace evo {
 
-struct TuringMma {
+struct TuringAtom {
   using Element = f16;
 
   static __device__ __forceinline__ u32 pair(float x, float y) { return round_f16_pair(x, y); }
@@ -16,9 +17,4 @@ struct TuringMma {
   }
 };
 
-using TuringEngine = MatrixEngine<TuringMma, EVO_WIDTH, kPitch<f16, EVO_WIDTH>>;
-
 }  // namespace evo
-
-using Unit = evo::PortableUnit<evo::Family::sm75, evo::TuringEngine, evo::BlockingCopy>;
-EVO_PORTABLE_KERNELS(Unit)

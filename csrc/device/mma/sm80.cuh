@@ -1,18 +1,29 @@
 // Ampere and later: fp16 and bf16 on mma.m16n8k16, TF32 on mma.m16n8k8, and cp.async.
-#include "ops/attention/warp_mma/unit.cuh"
-#include "device/mma/m16n8k16.cuh"
+#pragma once
+
+#include "device/mma/ldmatrix.cuh"
+#include "device/ptx/sm80.cuh"
 
 namespace evo {
 
-struct AsyncCopy {
-  static __device__ __forceinline__ void copy(void* shared, const void* global, bool present) {
-    ptx::copy_async(shared, global, present);
+template <class T>
+struct AmpereAtom {
+  using Element = T;
+
+  static __device__ __forceinline__ u32 pair(float x, float y) { return ptx::round_pair<T>(x, y); }
+
+  static __device__ __forceinline__ u32 multiply(u32 x, u32 y) {
+    return ptx::multiply_pairs<T>(x, y);
   }
-  static __device__ __forceinline__ void wait() { ptx::wait_for_copies(); }
+
+  static __device__ __forceinline__ void m16n8k16(float (&c)[4], const u32 (&a)[4], u32 b0,
+                                                  u32 b1) {
+    ptx::mma_m16n8k16<T>(c, a, b0, b1);
+  }
 };
 
 template <int Width>
-struct Tf32Engine : PlainLanes {
+struct Tf32Mma : PlainLanes {
   using Element = float;
   using Pair = float2;
   static constexpr bool kTensorCores = true;
@@ -24,12 +35,12 @@ struct Tf32Engine : PlainLanes {
   }
 
   template <int J>
-  static __device__ __forceinline__ void row_sums(float (&sums)[2], const Pair (&weights)[J][2]) {
-    sum_float_weights<PlainLanes>(sums, weights);
+  static __device__ __forceinline__ void row_sums(float (&sums)[2], const Pair (&a)[J][2]) {
+    sum_float_rows<PlainLanes>(sums, a);
   }
 
   template <int J>
-  static __device__ __forceinline__ void dot(float (&c)[J][4], const float* a, const float* b) {
+  static __device__ __forceinline__ void gemm_nt(float (&c)[J][4], const float* a, const float* b) {
     clear(c);
     const int own = lane() / 4 * kRow + lane() % 4;
 #pragma unroll 2
@@ -50,13 +61,13 @@ struct Tf32Engine : PlainLanes {
 
   // The instruction's terms t and t + 4 stand for tokens 2t and 2t + 1, which the lane holds.
   template <int J>
-  static __device__ __forceinline__ void mix(Fragment<Width>& c, const Pair (&weights)[J][2],
-                                             const float* b) {
+  static __device__ __forceinline__ void gemm_nn(Fragment<Width>& c, const Pair (&a)[J][2],
+                                                 const float* b) {
     b += lane() % 4 * 2 * kRow + lane() / 4;
 #pragma unroll
     for (int j = 0; j < J; ++j) {
-      const u32 left[4] = {__float_as_uint(weights[j][0].x), __float_as_uint(weights[j][1].x),
-                           __float_as_uint(weights[j][0].y), __float_as_uint(weights[j][1].y)};
+      const u32 left[4] = {__float_as_uint(a[j][0].x), __float_as_uint(a[j][1].x),
+                           __float_as_uint(a[j][0].y), __float_as_uint(a[j][1].y)};
 #pragma unroll
       for (int n = 0; n < Width / 8; ++n) {
         const float* right = b + 8 * j * kRow + 8 * n;
@@ -67,11 +78,4 @@ struct Tf32Engine : PlainLanes {
   }
 };
 
-using AmpereEngine =
-    Either<kUnitPrecision == Precision::tf32, Tf32Engine<EVO_WIDTH>,
-           MatrixEngine<AmpereMma<UnitElement>, EVO_WIDTH, kPitch<UnitElement, EVO_WIDTH>>>;
-
 }  // namespace evo
-
-using Unit = evo::PortableUnit<evo::Family::sm80, evo::AmpereEngine, evo::AsyncCopy>;
-EVO_PORTABLE_KERNELS(Unit)

@@ -1,7 +1,7 @@
 // Memory instructions that every GPU has.
 #pragma once
 
-#include "common/scalars.h"
+#include "common/features.h"
 
 namespace evo::ptx {
 
@@ -16,16 +16,16 @@ __device__ __forceinline__ u32 shared_address(const void* pointer) {
 
 // Lets the stream's next kernel start early, if it was launched to. Only Hopper's ever are.
 __device__ __forceinline__ void let_next_kernel_start() {
-#if __CUDA_ARCH__ == 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
+  if constexpr (kFeatures.has(kDependentLaunch)) {
+    asm volatile("griddepcontrol.launch_dependents;");
+  }
 }
 
 // In a kernel that may have started early: waits until the one before has ended.
 __device__ __forceinline__ void wait_for_previous_kernel() {
-#if __CUDA_ARCH__ == 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
+  if constexpr (kFeatures.has(kDependentLaunch)) {
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+  }
 }
 
 __device__ __forceinline__ void add_to_global(float* address, float value) {

@@ -5,22 +5,22 @@
 // the residual apart. It also replaces False keys' logits, which matters only to such queries.
 #pragma once
 
-#include "ops/attention/piece.cuh"
+#include "ops/attention/work_tile.cuh"
 
-namespace evo {
+namespace evo::attention {
 
 // Up to here the log-sum-exp's rounding is far below a 16-bit weight's.
-constexpr float kUsualReference = 1024.0f;
+constexpr float kLargestFoldedReference = 1024.0f;
 
-template <class Engine>
-constexpr bool kAlwaysCareful = !Engine::kTensorCores;
+template <class Mma>
+constexpr bool kAlwaysCareful = !Mma::kTensorCores;
 
 template <bool Careful>
 __device__ __forceinline__ float rebuild_weight(float product, float scale, float bias, float mask,
                                                 float shift, float residual) {
   const float logit = fmaf(product, scale, bias) + mask;
   if constexpr (!Careful) return ptx::exp2(logit - shift);
-  const float exponent = ((mask == kReplaced ? kReplacedLogit : logit) - shift) - residual;
+  const float exponent = ((mask == kFalseKey ? kFalseKeyLogit : logit) - shift) - residual;
   // The forward pass took a flat row's logits as equal; they may not be.
   return ptx::exp2(exponent > 0.0f ? 0.0f : exponent);
 }
@@ -28,34 +28,34 @@ __device__ __forceinline__ float rebuild_weight(float product, float scale, floa
 template <bool Careful>
 __device__ __forceinline__ float logit_gradient(float weight, float dweight, float delta,
                                                 float mask) {
-  return Careful && mask == kReplaced ? 0.0f : weight * (dweight - delta);
+  return Careful && mask == kFalseKey ? 0.0f : weight * (dweight - delta);
 }
 
 __device__ __forceinline__ const float2* saved_statistics(const AttentionParams& p,
-                                                          const Piece& piece, int r) {
-  return reinterpret_cast<const float2*>(p.statistics) + piece.head_index(p, r) * p.queries;
+                                                          const WorkTile& work, int r) {
+  return reinterpret_cast<const float2*>(p.statistics) + work.head_index(p, r) * p.queries;
 }
 
 // Queries and rows past the end get no weight.
-__device__ __forceinline__ float2 read_statistics(const AttentionParams& p, const Piece& piece,
+__device__ __forceinline__ float2 read_statistics(const AttentionParams& p, const WorkTile& work,
                                                   int r, int query) {
-  if (r >= piece.rows || query >= p.queries) return make_float2(0.0f, infinity());
-  return __ldg(saved_statistics(p, piece, r) + query);
+  if (r >= work.rows || query >= p.queries) return make_float2(0.0f, infinity());
+  return __ldg(saved_statistics(p, work, r) + query);
 }
 
 // What is subtracted from a query's logits to rebuild its weights.
 struct Normaliser {
-  bool unusual;
+  bool needs_residual;
   float shift, residual;
 
   __device__ __forceinline__ Normaliser(float2 saved, bool always_careful)
-      : unusual(always_careful || !(fabsf(saved.x) <= kUsualReference)),
-        shift(unusual ? saved.x : saved.x + saved.y),
-        residual(unusual ? saved.y : 0.0f) {}
+      : needs_residual(always_careful || !(fabsf(saved.x) <= kLargestFoldedReference)),
+        shift(needs_residual ? saved.x : saved.x + saved.y),
+        residual(needs_residual ? saved.y : 0.0f) {}
 };
 
 // A strip of queries, in the pass that yields dq and dbias.
-template <class Engine>
+template <class Mma>
 struct QueryStrip {
   float shift[2], residual[2], delta[2];
 
@@ -64,41 +64,41 @@ struct QueryStrip {
   // quad reads and writes for row t.
   template <int Rows, class FindDeltas>
   static __device__ __forceinline__ bool begin(QueryStrip (&strips)[Rows], const AttentionParams& p,
-                                               const Piece& piece, int first_query,
+                                               const WorkTile& work, int first_query,
                                                FindDeltas find_deltas) {
     static_assert(Rows <= 4, "a quad has four lanes");
-    const int row = Engine::lane() % 4, query = first_query + Engine::lane() / 4;
-    const i64 head = piece.head_index(p, row);
+    const int row = Mma::lane() % 4, query = first_query + Mma::lane() / 4;
+    const i64 head = work.head_index(p, row);
     float2 saved[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      saved[half] = read_statistics(p, piece, row, query + 8 * half);
+      saved[half] = read_statistics(p, work, row, query + 8 * half);
     }
     find_deltas();
 
     QueryStrip own;
-    bool unusual = false;
+    bool needs_residual = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Normaliser normaliser(saved[half], kAlwaysCareful<Engine>);
-      unusual |= normaliser.unusual;
+      const Normaliser normaliser(saved[half], kAlwaysCareful<Mma>);
+      needs_residual |= normaliser.needs_residual;
       own.shift[half] = normaliser.shift, own.residual[half] = normaliser.residual;
 #pragma unroll
       for (int r = 0; r < Rows; ++r) {
-        strips[r].shift[half] = quad_pick<Engine>(own.shift[half], r);
-        strips[r].residual[half] = quad_pick<Engine>(own.residual[half], r);
+        strips[r].shift[half] = quad_pick<Mma>(own.shift[half], r);
+        strips[r].residual[half] = quad_pick<Mma>(own.residual[half], r);
         if (r == 0 || r == row) own.delta[half] = strips[r].delta[half];
       }
     }
-    unusual = __any_sync(kAllLanes, unusual);
-    if (row < piece.rows && first_query < p.padded_queries) {
-      own.hand_over(p, head, first_query, unusual);
+    needs_residual = __any_sync(kAllLanes, needs_residual);
+    if (row < work.rows && first_query < p.padded_queries) {
+      own.save_terms(p, head, first_query, needs_residual);
     }
-    return unusual;
+    return needs_residual;
   }
 
   template <bool Careful, int J>
-  __device__ __forceinline__ void step(typename Engine::Pair (&dlogits)[J][2], float (&dbias)[J][4],
+  __device__ __forceinline__ void step(typename Mma::Pair (&dlogits)[J][2], float (&dbias)[J][4],
                                        const float (&products)[J][4], const float (&dweights)[J][4],
                                        const float (&bias)[J][4], const float (&mask)[J][2],
                                        float scale) const {
@@ -113,50 +113,51 @@ struct QueryStrip {
         gradient[i] = logit_gradient<Careful>(weight, dweights[j][i], delta[i / 2], key);
         dbias[j][i] += gradient[i];
       }
-      dlogits[j][0] = Engine::pair(gradient[0], gradient[1]);
-      dlogits[j][1] = Engine::pair(gradient[2], gradient[3]);
+      dlogits[j][0] = Mma::pair(gradient[0], gradient[1]);
+      dlogits[j][1] = Mma::pair(gradient[2], gradient[3]);
     }
   }
 
  private:
-  __device__ __forceinline__ void hand_over(const AttentionParams& p, i64 head, int first_query,
-                                            bool unusual) const {
-    float* vectors = p.handover + head * kHandovers * p.padded_queries + first_query;
+  __device__ __forceinline__ void save_terms(const AttentionParams& p, i64 head, int first_query,
+                                             bool needs_residual) const {
+    float* vectors = p.query_terms + head * kQueryTerms * p.padded_queries + first_query;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float* own = vectors + column_order(Engine::lane() / 4 + 8 * half);
+      float* own = vectors + column_order(Mma::lane() / 4 + 8 * half);
       own[kShift * p.padded_queries] = shift[half];
       own[kDelta * p.padded_queries] = delta[half];
       own[kResidual * p.padded_queries] = residual[half];
     }
-    if (Engine::lane() < 4) p.unusual[(head * p.padded_queries + first_query) / kStrip] = unusual;
+    if (Mma::lane() < 4)
+      p.needs_residual[(head * p.padded_queries + first_query) / kStrip] = needs_residual;
   }
 };
 
 // Whether any row of a piece of keys needs the careful variant. Called by a whole warp.
-template <class Engine>
-__device__ __forceinline__ bool keys_need_care(const AttentionParams& p, const Piece& piece) {
-  if (kAlwaysCareful<Engine> || p.dmask != nullptr) return true;
+template <class Mma>
+__device__ __forceinline__ bool keys_need_care(const AttentionParams& p, const WorkTile& work) {
+  if (kAlwaysCareful<Mma> || p.dmask != nullptr) return true;
   const int strips = p.padded_queries / kStrip;
   u32 seen = 0;
-  for (int i = threadIdx.x % 32; i < piece.rows * strips; i += 32) {
-    seen |= p.unusual[piece.head_index(p, i / strips) * strips + i % strips];
+  for (int i = threadIdx.x % 32; i < work.rows * strips; i += 32) {
+    seen |= p.needs_residual[work.head_index(p, i / strips) * strips + i % strips];
   }
   return __any_sync(kAllLanes, seen);
 }
 
 // A strip of keys, in the pass that yields dk, dv and dmask. Only the careful variant sums dmask.
-template <class Engine>
+template <class Mma>
 struct KeyStrip {
   float mask[2];
   float dmask[2] = {0.0f, 0.0f};
 
-  __device__ __forceinline__ void begin(const AttentionParams& p, const Piece& piece, int r,
+  __device__ __forceinline__ void begin(const AttentionParams& p, const WorkTile& work, int r,
                                         int first_key) {
-    const float* row = piece.mask(p, r, kAddends);
+    const float* row = work.mask(p, r, kAddends);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int key = first_key + Engine::lane() / 4 + 8 * half;
+      const int key = first_key + Mma::lane() / 4 + 8 * half;
       mask[half] = key < p.keys ? __ldg(row + column_order(key)) : -infinity();
     }
   }
@@ -164,12 +165,12 @@ struct KeyStrip {
   // Turns products into weights, in place and rounded. `handover` holds this tile's part of each
   // vector, in turn.
   template <bool Careful, int J>
-  __device__ __forceinline__ void weigh(typename Engine::Pair (&rounded)[J][2],
+  __device__ __forceinline__ void weigh(typename Mma::Pair (&rounded)[J][2],
                                         float (&products)[J][4], const float (&bias)[J][4],
-                                        const float (&shift)[J][2], const float* handover,
+                                        const float (&shift)[J][2], const float* query_terms,
                                         float scale) const {
     float residual[J][2] = {};
-    if constexpr (Careful) read_columns<Engine>(residual, handover + kResidual * 8 * J);
+    if constexpr (Careful) read_columns<Mma>(residual, query_terms + kResidual * 8 * J);
 #pragma unroll
     for (int j = 0; j < J; ++j) {
       float (&x)[4] = products[j];
@@ -178,12 +179,12 @@ struct KeyStrip {
         x[i] = rebuild_weight<Careful>(x[i], scale, bias[j][i], mask[i / 2], shift[j][i % 2],
                                        residual[j][i % 2]);
       }
-      rounded[j][0] = Engine::pair(x[0], x[1]), rounded[j][1] = Engine::pair(x[2], x[3]);
+      rounded[j][0] = Mma::pair(x[0], x[1]), rounded[j][1] = Mma::pair(x[2], x[3]);
     }
   }
 
   template <bool Careful, int J>
-  __device__ __forceinline__ void differentiate(typename Engine::Pair (&dlogits)[J][2],
+  __device__ __forceinline__ void differentiate(typename Mma::Pair (&dlogits)[J][2],
                                                 const float (&weights)[J][4],
                                                 const float (&dweights)[J][4],
                                                 const float (&delta)[J][2]) {
@@ -195,22 +196,22 @@ struct KeyStrip {
         x[i] = logit_gradient<Careful>(weights[j][i], dweights[j][i], delta[j][i % 2], mask[i / 2]);
         if constexpr (Careful) dmask[i / 2] += x[i];
       }
-      dlogits[j][0] = Engine::pair(x[0], x[1]), dlogits[j][1] = Engine::pair(x[2], x[3]);
+      dlogits[j][0] = Mma::pair(x[0], x[1]), dlogits[j][1] = Mma::pair(x[2], x[3]);
     }
   }
 
-  __device__ __forceinline__ void save(const AttentionParams& p, const Piece& piece, int r,
+  __device__ __forceinline__ void save(const AttentionParams& p, const WorkTile& work, int r,
                                        int first_key) const {
     if (p.dmask == nullptr) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float total = quad_sum<Engine>(dmask[half]);
-      const int key = first_key + Engine::lane() / 4 + 8 * half;
-      if (Engine::lane() % 4 == 0 && key < p.keys) {
-        p.dmask[piece.head_index(p, r) * p.keys + key] = total;
+      const float total = quad_sum<Mma>(dmask[half]);
+      const int key = first_key + Mma::lane() / 4 + 8 * half;
+      if (Mma::lane() % 4 == 0 && key < p.keys) {
+        p.dmask[work.head_index(p, r) * p.keys + key] = total;
       }
     }
   }
 };
 
-}  // namespace evo
+}  // namespace evo::attention

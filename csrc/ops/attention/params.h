@@ -2,14 +2,12 @@
 // describes the staged layouts.
 #pragma once
 
-#include "common/types.h"
+#include "common/shapes.h"
 
-namespace evo {
+namespace evo::attention {
 
 // Staged lengths are padded to a multiple of this, which every streamed tile divides.
 constexpr int kStagedTile = 64;
-// A warp owns one strip: this many rows of the logits, or of their transpose.
-constexpr int kStrip = 16;
 constexpr int kStageThreads = 256;
 // float4s that one block of the staging kernel clears.
 constexpr int kClearedPerBlock = 8 * kStageThreads;
@@ -31,17 +29,17 @@ struct StagedMatrix {
 
 // One flag for each 64x64 tile of a staged bias, set where a value is so large that it could
 // outweigh a mask. Strides are in flags.
-struct WildFlags {
+struct OutlierFlags {
   u32* data;
   i64 batch, row, head, tile_row;
 };
 
 // What one row's mask allows a block to leave out, unless the bias is wild.
 struct alignas(16) MaskSummary {
-  int begin, end;  // no key outside has any weight
-  short flat;      // every key is masked alike, so the output is the mean of v
-  short binary;    // every key is kept as it is or masked far down, and some key is kept
-  float level;     // the largest value, which is a flat row's logit
+  int begin, end;      // no key outside has any weight
+  short fully_masked;  // every key is masked alike, so the output is the mean of v
+  short binary;        // every key is kept as it is or masked far down, and some key is kept
+  float level;         // the largest value, which is a flat row's logit
 };
 
 // The two forms of a staged mask: floats to add, and, for the quick softmax, 16-bit zeros and ones
@@ -54,25 +52,25 @@ struct Grid {
   u32 groups;       // of each batch, in this launch
   u32 first_group;  // of each batch, in this launch
   u32 group_rows;
-  u32 band;    // consecutive groups that run together, to share a bias that overflows L2
-  u32 pieces;  // batch * groups * heads * tiles
+  u32 band;        // consecutive groups that run together, to share a bias that overflows L2
+  u32 work_tiles;  // batch * groups * heads * tiles
 };
 
 // What the query pass of the backward leaves for the key pass, for each query.
-enum Handover { kShift, kDelta, kResidual, kHandovers };
+enum QueryTerm { kShift, kDelta, kResidual, kQueryTerms };
 
 struct AttentionParams {
   Tensor q, k, v, out, dout, dq, dk, dv;
   StagedMatrix bias;  // transposed for the key pass
-  WildFlags wild;
+  OutlierFlags outliers;
   StagedMatrix dbias;   // data is null when it is not wanted
   Tensor direct_dbias;  // in its place, for a bias that no two rows share
   i64 dbias_copy;       // floats between the private copies of consecutive groups, or 0
   float* mask;          // [batch, rows, kMaskForms, padded_keys]
   MaskSummary* summaries;
   float* statistics;
-  float* handover;  // [batch, rows, heads, kHandovers, padded_queries], in column order
-  u32* unusual;     // [batch, rows, heads, strips]: the strip needs both statistics
+  float* query_terms;   // [batch, rows, heads, kQueryTerms, padded_queries], in column order
+  u32* needs_residual;  // [batch, rows, heads, strips]: the strip needs both statistics
   float* dmask;
   Grid grid;
   int batch, rows, heads, queries, keys, width, padded_queries, padded_keys;
@@ -85,7 +83,7 @@ struct AttentionParams {
 struct BiasStaging {
   Tensor source;
   StagedMatrix staged;
-  WildFlags wild;
+  OutlierFlags outliers;
   int down, across;
   u32 tiles_down, tiles_across, blocks;
 };
@@ -118,4 +116,4 @@ struct GatherParams {
   u32 plane_rows, plane_heads, tiles_down, tiles_across, blocks;
 };
 
-}  // namespace evo
+}  // namespace evo::attention

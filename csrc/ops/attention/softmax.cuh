@@ -5,11 +5,11 @@
 // the careful one follows the maximum, and is taken when that check fails or is bound to.
 #pragma once
 
-#include "ops/attention/piece.cuh"
+#include "ops/attention/work_tile.cuh"
 
-namespace evo {
+namespace evo::attention {
 
-template <class Engine>
+template <class Mma>
 struct Softmax {
   float reference[2] = {0.0f, 0.0f};
   // Of the weights as rounded, so that a dominant weight's rounding error cancels.
@@ -24,7 +24,7 @@ struct Softmax {
                                                        const float (&bias)[J][4],
                                                        const float* factors, float scale) {
     static_assert(J % 4 == 0, "factors come 32 columns at a time");
-    const auto* own = reinterpret_cast<const Packet<u32, 4>*>(factors) + Engine::lane() % 4;
+    const auto* own = reinterpret_cast<const Packet<u32, 4>*>(factors) + Mma::lane() % 4;
     Packet<u32, 4> keep;
 #pragma unroll
     for (int j = 0; j < J; ++j) {
@@ -32,8 +32,8 @@ struct Softmax {
       float x[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) x[i] = ptx::exp2(fmaf(products[j][i], scale, bias[j][i]));
-      weights[j][0] = Engine::multiply(Engine::pair(x[0], x[1]), keep.at[j % 4]);
-      weights[j][1] = Engine::multiply(Engine::pair(x[2], x[3]), keep.at[j % 4]);
+      weights[j][0] = Mma::multiply(Mma::pair(x[0], x[1]), keep.at[j % 4]);
+      weights[j][1] = Mma::multiply(Mma::pair(x[2], x[3]), keep.at[j % 4]);
     }
   }
 
@@ -42,7 +42,7 @@ struct Softmax {
   // normalised, so that no more of them are lost than in any other softmax.
   template <int Width>
   __device__ __forceinline__ bool stayed_in_range(const float (*out)[4]) const {
-    constexpr float kSmallestSum = is_same<typename Engine::Element, f16> ? 1.0f : 0x1p-90f;
+    constexpr float kSmallestSum = is_same<typename Mma::Element, f16> ? 1.0f : 0x1p-90f;
     bool in_range = true;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -58,7 +58,7 @@ struct Softmax {
 
   // Turns one tile's products into weights, adds them to `sum`, and rescales `out`.
   template <int J, int OutJ>
-  __device__ __forceinline__ void weigh_carefully(typename Engine::Pair (&weights)[J][2],
+  __device__ __forceinline__ void weigh_carefully(typename Mma::Pair (&weights)[J][2],
                                                   float (&logits)[J][4], const float (&bias)[J][4],
                                                   const float* mask, float scale,
                                                   float (&out)[OutJ][4]) {
@@ -68,22 +68,23 @@ struct Softmax {
 #pragma unroll
     for (int i = 0; i < 2 * J; ++i) {
       const int j = i / 2, half = i % 2;
-      weights[j][half] = Engine::pair(ptx::exp2(logits[j][2 * half] - reference[half]),
-                                      ptx::exp2(logits[j][2 * half + 1] - reference[half]));
+      weights[j][half] = Mma::pair(ptx::exp2(logits[j][2 * half] - reference[half]),
+                                   ptx::exp2(logits[j][2 * half + 1] - reference[half]));
     }
     add_to_sums(weights);
   }
 
   template <int J>
-  __device__ __forceinline__ void add_to_sums(const typename Engine::Pair (&weights)[J][2]) {
+  __device__ __forceinline__ void add_to_sums(const typename Mma::Pair (&weights)[J][2]) {
     float tile_sum[2];
-    Engine::row_sums(tile_sum, weights);
+    Mma::row_sums(tile_sum, weights);
     sum[0] += tile_sum[0], sum[1] += tile_sum[1];
   }
 
   // The state after a flat row, whose weights were all one.
-  __device__ __forceinline__ void flatten(const AttentionParams& p, const Piece& piece, int r) {
-    reference[0] = reference[1] = p.summaries[piece.row_index(p, r)].level;
+  __device__ __forceinline__ void set_fully_masked(const AttentionParams& p, const WorkTile& work,
+                                                   int r) {
+    reference[0] = reference[1] = p.summaries[work.row_index(p, r)].level;
     sum[0] = sum[1] = p.keys;
   }
 
@@ -94,11 +95,11 @@ struct Softmax {
   // Lane t of each quad writes row t's statistics.
   template <int Rows>
   static __device__ __forceinline__ void save(const Softmax (&rows)[Rows], const AttentionParams& p,
-                                              const Piece& piece, int first_query) {
+                                              const WorkTile& work, int first_query) {
     static_assert(Rows <= 4, "a quad has four lanes");
-    const int own = Engine::lane() % 4;
-    if (p.statistics == nullptr || own >= piece.rows) return;
-    float2* saved = reinterpret_cast<float2*>(p.statistics) + piece.head_index(p, own) * p.queries;
+    const int own = Mma::lane() % 4;
+    if (p.statistics == nullptr || own >= work.rows) return;
+    float2* saved = reinterpret_cast<float2*>(p.statistics) + work.head_index(p, own) * p.queries;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float shift = rows[0].reference[half], total = rows[0].sum[half];
@@ -106,7 +107,7 @@ struct Softmax {
       for (int r = 1; r < Rows; ++r) {
         if (own == r) shift = rows[r].reference[half], total = rows[r].sum[half];
       }
-      const int query = first_query + Engine::lane() / 4 + 8 * half;
+      const int query = first_query + Mma::lane() / 4 + 8 * half;
       if (query >= p.queries) break;
       saved[query] =
           total == 0.0f ? make_float2(0.0f, infinity()) : make_float2(shift, log2f(total));
@@ -121,13 +122,13 @@ struct Softmax {
 #pragma unroll
     for (int j = 0; j < J; j += 2) {
       float keys[4];
-      read_columns<Engine>(keys, mask, j);
+      read_columns<Mma>(keys, mask, j);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         float& logit = logits[j + i / 4][i % 4];
         const float key = keys[i / 4 * 2 + i % 2];
         logit = fmaf(logit, scale, bias[j + i / 4][i % 4]) + key;
-        if (key == kReplaced) logit = kReplacedLogit;
+        if (key == kFalseKey) logit = kFalseKeyLogit;
       }
     }
   }
@@ -143,7 +144,7 @@ struct Softmax {
       for (int j = 0; j < J; ++j) {
         top = fmaxf(top, fmaxf(logits[j][2 * half], logits[j][2 * half + 1]));
       }
-      top = quad_max<Engine>(top);
+      top = quad_max<Mma>(top);
       if (top == -infinity()) top = 0.0f;
       const float factor = empty ? 1.0f : ptx::exp2(reference[half] - top);
       reference[half] = top;
@@ -157,10 +158,10 @@ struct Softmax {
   }
 };
 
-template <class Engine, int J>
-__device__ __forceinline__ void fill_with_ones(typename Engine::Pair (&weights)[J][2]) {
+template <class Mma, int J>
+__device__ __forceinline__ void fill_with_ones(typename Mma::Pair (&weights)[J][2]) {
 #pragma unroll
-  for (int j = 0; j < J; ++j) weights[j][0] = weights[j][1] = Engine::pair(1.0f, 1.0f);
+  for (int j = 0; j < J; ++j) weights[j][0] = weights[j][1] = Mma::pair(1.0f, 1.0f);
 }
 
-}  // namespace evo
+}  // namespace evo::attention

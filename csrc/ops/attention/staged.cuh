@@ -1,9 +1,9 @@
 // How warps divide a matrix between its caller's layout and the staged one, and the way back out.
 #pragma once
 
-#include "device/fragment.cuh"
+#include "ops/attention/biases.cuh"
 
-namespace evo {
+namespace evo::attention {
 
 constexpr int kStageWarps = kStageThreads / 32;
 // A warp takes one strip of half a tile's columns.
@@ -72,8 +72,9 @@ __device__ __forceinline__ void gather_dbias(const GatherParams& p, u32 block, u
   }
   with_float_type(p.type, [&](auto type) {
     using T = decltype(type);
-    write_fragment(share.own<T>(p.dbias), p.dbias, p.queries - share.y(), p.keys - share.x(), sums);
+    write_fragment(share.own<T>(p.dbias), p.dbias.token, p.dbias.last, p.queries - share.y(),
+                   p.keys - share.x(), sums);
   });
 }
 
-}  // namespace evo
+}  // namespace evo::attention

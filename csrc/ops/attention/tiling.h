@@ -3,10 +3,10 @@
 
 #include "ops/attention/params.h"
 
-namespace evo {
+namespace evo::attention {
 
 // The backward is two passes: one yields dq and dbias, and the other dk, dv and dmask.
-enum class Pass : int { forward, queries, keys };
+enum class Kernel : int { forward, dq, dkv };
 
 // A block keeps `strips` strips of each of `rows` rows in shared memory, and streams the other
 // side's tokens past them, `tile` at a time.
@@ -18,35 +18,30 @@ struct Tiling {
   constexpr int tokens() const { return strips * kStrip; }
 };
 
-constexpr int stationary_tensors(Pass pass) { return pass == Pass::forward ? 1 : 2; }
+constexpr int stationary_tensors(Kernel kernel) { return kernel == Kernel::forward ? 1 : 2; }
 
 // Floats that are streamed with each token: its mask, or what the query pass handed over.
-constexpr int streamed_vectors(Pass pass) { return pass == Pass::keys ? kHandovers : 1; }
-
-// Sixteen spare bytes spread consecutive tokens over the banks.
-constexpr int padded_token_bytes(Precision precision, int width) {
-  return width * element_bytes(precision) + 16;
-}
+constexpr int streamed_vectors(Kernel kernel) { return kernel == Kernel::dkv ? kQueryTerms : 1; }
 
 // `single` is for a bias that no two rows share.
-constexpr Tiling warp_mma_tiling(Features features, Precision precision, int width, Pass pass,
+constexpr Tiling warp_mma_tiling(Features features, Precision precision, int width, Kernel kernel,
                                  bool single) {
   const bool ampere = features.has(kCpAsync | kLargeShared);
   const bool packed = uses_tensor_cores(features, precision) && element_bytes(precision) == 2;
-  const int accumulators = pass == Pass::keys ? 2 * width : width;
+  const int accumulators = kernel == Kernel::dkv ? 2 * width : width;
 
   Tiling t{};
   t.strips = 4;
   t.rows = packed && !single && accumulators <= 64 ? 2 : 1;
-  t.tile = packed && pass == Pass::forward && t.rows * width <= 64 ? 64 : 32;
+  t.tile = packed && kernel == Kernel::forward && t.rows * width <= 64 ? 64 : 32;
   t.stages = ampere ? 2 : 1;
 
   // 8.6, 8.9 and 12.x allow 99 KB. Older GPUs hide their blocking loads behind a second block.
   const int budget = (ampere ? 99 : 48) * 1024;
-  const int token = padded_token_bytes(precision, width);
+  const int token = padded_row_bytes(precision, width);
   for (;;) {
-    t.shared_bytes = t.rows * (stationary_tensors(pass) * t.tokens() * token +
-                               t.stages * t.tile * (2 * token + 4 * streamed_vectors(pass)));
+    t.shared_bytes = t.rows * (stationary_tensors(kernel) * t.tokens() * token +
+                               t.stages * t.tile * (2 * token + 4 * streamed_vectors(kernel)));
     if (t.shared_bytes <= budget) break;
     if (t.tile == 16) {
       t.strips /= 2;
@@ -60,4 +55,4 @@ constexpr Tiling warp_mma_tiling(Features features, Precision precision, int wid
   return t;
 }
 
-}  // namespace evo
+}  // namespace evo::attention

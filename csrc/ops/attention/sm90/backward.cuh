@@ -5,25 +5,25 @@
 #include "ops/attention/gradient.cuh"
 #include "ops/attention/sm90/walk.cuh"
 
-namespace evo::hopper {
+namespace evo::attention::sm90 {
 
 // Queries stay and keys stream past: dq and dbias.
 template <class L>
-struct BackwardQueries {
-  using Engine = typename Consumer<L>::Engine;
+struct BackwardDq {
+  using Mma = typename Consumer<L>::Mma;
   static constexpr int kRows = L::kRows, kJ = L::kTile / 8;
 
   Consumer<L>& c;
   const AttentionParams& p = c.params.attention;
-  const Piece& piece = c.work.piece;
-  QueryStrip<Engine> strips[kRows];
+  const WorkTile& piece = c.work.piece;
+  QueryStrip<Mma> strips[kRows];
 
   __device__ __forceinline__ void run() {
 #pragma unroll
     for (int i = 0; i < 2 * kRows; ++i) {
       const int r = i / 2, half = i % 2;
       const float* own =
-          L::handover(c.pieces.slot, r) + c.strip * kStrip + Engine::lane() / 4 + 8 * half;
+          L::query_terms(c.pieces.slot, r) + c.strip * kStrip + Mma::lane() / 4 + 8 * half;
       strips[r].shift[half] = own[kShift * L::kTokens];
       strips[r].delta[half] = own[kDelta * L::kTokens];
       strips[r].residual[half] = own[kResidual * L::kTokens];
@@ -39,39 +39,38 @@ struct BackwardQueries {
     Fragment<L::kTile> leaving;
     bool is_leaving = false;
     float* sums = staged_strip(p.dbias, piece, c.strip_token(), p.padded_queries) +
-                  piece.group * p.dbias_copy + (c.work.begin - L::kTile) * kStrip +
-                  4 * Engine::lane();
+                  piece.group * p.dbias_copy + (c.work.begin - L::kTile) * kStrip + 4 * Mma::lane();
     const auto send = [&](int j) { ptx::add_to_global_if(is_leaving, sums + 128 * j, leaving[j]); };
 
     Fragment<L::kWidth> dq[kRows] = {};
     Fragment<L::kTile> products[Sets], dweights[Sets], bias, dbias;
-    Weights<Engine, L::kTile> dlogits[Sets] = {};
+    OperandA<Mma, L::kTile> dlogits[Sets] = {};
     Columns<L::kTile> mask;
     ptx::pin(dq), ptx::pin(dlogits);
-    const Steps steps{[&](u32 stage, int r) { read_columns<Engine>(mask, c.vectors(stage, r)); },
-                      [&](int set, u32 stage, int r) {
-                        c.dot(products[set], 0, stage, r);
-                        c.dot(dweights[set], 1, stage, r);
-                      },
-                      [&](int set, u32, int r) {
+    const Steps steps{
+        [&](u32 stage, int r) { read_columns<Mma>(mask, c.vectors(stage, r)); },
+        [&](int set, u32 stage, int r) {
+          c.gemm_nt(products[set], 0, stage, r);
+          c.gemm_nt(dweights[set], 1, stage, r);
+        },
+        [&](int set, u32, int r) {
 #pragma unroll
-                        for (int j = 0; j < kJ; ++j) {
-                          if (j * kRows / kJ == r) send(j);
-                        }
-                        if (Sets == 1) ptx::wgmma_wait<0>();
-                        ptx::pin(products[set]), ptx::pin(dweights[set]);
-                        if (r == 0) begin_sum(dbias);
-                        strips[r].template step<Careful>(dlogits[set], dbias, products[set],
-                                                         dweights[set], bias, mask, p.scale_log2);
-                        ptx::pin(dlogits[set]);
-                        if (r < kRows - 1) return;
+          for (int j = 0; j < kJ; ++j) {
+            if (j * kRows / kJ == r) send(j);
+          }
+          if (Sets == 1) ptx::wgmma_wait<0>();
+          ptx::pin(products[set]), ptx::pin(dweights[set]);
+          if (r == 0) begin_sum(dbias);
+          strips[r].template step<Careful>(dlogits[set], dbias, products[set], dweights[set], bias,
+                                           mask, p.scale_log2);
+          ptx::pin(dlogits[set]);
+          if (r < kRows - 1) return;
 #pragma unroll
-                        for (int i = 0; i < 4 * kJ; ++i)
-                          leaving[i / 4][i % 4] = dbias[i / 4][i % 4];
-                        is_leaving = sums_dbias;
-                        sums += L::kTile * kStrip;
-                      },
-                      [&](int set, u32 stage, int r) { c.mix(dq[r], dlogits[set], 0, stage, r); }};
+          for (int i = 0; i < 4 * kJ; ++i) leaving[i / 4][i % 4] = dbias[i / 4][i % 4];
+          is_leaving = sums_dbias;
+          sums += L::kTile * kStrip;
+        },
+        [&](int set, u32 stage, int r) { c.gemm_nn(dq[r], dlogits[set], 0, stage, r); }};
     Walk<L>{c, bias}.template run<Sets>(p.queries, steps);
     ptx::pin(dq);
 
@@ -86,12 +85,12 @@ struct BackwardQueries {
 
 // Keys stay and queries stream past, so every fragment is transposed: dk, dv and dmask.
 template <class L>
-struct BackwardKeys {
-  using Engine = typename Consumer<L>::Engine;
+struct BackwardDkv {
+  using Mma = typename Consumer<L>::Mma;
 
   Consumer<L>& c;
   const AttentionParams& p = c.params.attention;
-  const Piece& piece = c.work.piece;
+  const WorkTile& piece = c.work.piece;
 
   __device__ __forceinline__ void run() {
     c.work.mode == Mode::careful ? sweep<true>() : sweep<false>();
@@ -101,43 +100,43 @@ struct BackwardKeys {
   // halves, each of which waits only for the product that it needs.
   template <bool Careful>
   __device__ __forceinline__ void sweep() {
-    KeyStrip<Engine> strips[L::kRows];
+    KeyStrip<Mma> strips[L::kRows];
 #pragma unroll
     for (int r = 0; r < L::kRows; ++r) {
       // A row past the end has no keys.
       strips[r].begin(p, piece, r, r < piece.rows ? c.strip_token() : p.keys);
     }
     // The quick loop leaves the mask out, since adding -0 is no operation, and applies it after.
-    KeyStrip<Engine> unmasked{{-0.0f, -0.0f}};
+    KeyStrip<Mma> unmasked{{-0.0f, -0.0f}};
     Fragment<L::kWidth> dk[L::kRows] = {}, dv[L::kRows] = {};
     Fragment<L::kTile> products, dweights, bias;
-    Weights<Engine, L::kTile> weights = {}, dlogits = {};
+    OperandA<Mma, L::kTile> weights = {}, dlogits = {};
     Columns<L::kTile> shift, delta;
     ptx::pin(dk), ptx::pin(dv), ptx::pin(weights), ptx::pin(dlogits);
     const Steps steps{[&](u32 stage, int r) {
-                        read_columns<Engine>(shift, c.vectors(stage, r) + kShift * L::kTile);
+                        read_columns<Mma>(shift, c.vectors(stage, r) + kShift * L::kTile);
                       },
                       [&](int, u32 stage, int r) {
-                        c.dot(products, 0, stage, r);
+                        c.gemm_nt(products, 0, stage, r);
                         ptx::wgmma_commit();
-                        c.dot(dweights, 1, stage, r);
+                        c.gemm_nt(dweights, 1, stage, r);
                       },
                       [&](int, u32 stage, int r) {
-                        KeyStrip<Engine>& strip = Careful ? strips[r] : unmasked;
-                        const float* handover = c.vectors(stage, r);
+                        KeyStrip<Mma>& strip = Careful ? strips[r] : unmasked;
+                        const float* query_terms = c.vectors(stage, r);
                         ptx::wgmma_wait<1>();
                         ptx::pin(products), ptx::pin(weights);
-                        read_columns<Engine>(delta, handover + kDelta * L::kTile);
-                        strip.template weigh<Careful>(weights, products, bias, shift, handover,
+                        read_columns<Mma>(delta, query_terms + kDelta * L::kTile);
+                        strip.template weigh<Careful>(weights, products, bias, shift, query_terms,
                                                       p.scale_log2);
                         ptx::pin(weights);
-                        c.issue([&] { c.mix(dv[r], weights, 1, stage, r); });
+                        c.issue([&] { c.gemm_nn(dv[r], weights, 1, stage, r); });
                         ptx::wgmma_wait<1>();
                         ptx::pin(dweights), ptx::pin(dlogits);
                         strip.template differentiate<Careful>(dlogits, products, dweights, delta);
                         ptx::pin(dlogits);
                       },
-                      [&](int, u32 stage, int r) { c.mix(dk[r], dlogits, 0, stage, r); }};
+                      [&](int, u32 stage, int r) { c.gemm_nn(dk[r], dlogits, 0, stage, r); }};
     Walk<L>{c, bias}.template run<1>(p.keys, steps);
     ptx::pin(dk), ptx::pin(dv);
 
@@ -155,7 +154,7 @@ struct BackwardKeys {
       for (int half = 0; half < 2; ++half) {
         // A logit that could outweigh its mask has overflowed, and shows in every channel.
         const bool overflowed = !(fabsf(dv[r][0][2 * half]) < infinity());
-        failed |= overflowed & !kept[half] & (mask[half] > kReplaced) & (r < piece.rows);
+        failed |= overflowed & !kept[half] & (mask[half] > kFalseKey) & (r < piece.rows);
       }
     }
     if (failed) c.have_piece_sent_again();
@@ -167,4 +166,4 @@ struct BackwardKeys {
   }
 };
 
-}  // namespace evo::hopper
+}  // namespace evo::attention::sm90

@@ -2,16 +2,16 @@
 // and the way out to memory.
 #pragma once
 
+#include "device/mma/sm80.cuh"
 #include "device/ptx/wgmma.cuh"
-#include "device/mma/m16n8k16.cuh"
 #include "ops/attention/sm90/layout.cuh"
 
-namespace evo::hopper {
+namespace evo::attention::sm90 {
 
 template <class L>
 struct Consumer : Rings<L> {
   using T = typename L::T;
-  using Engine = PackedWeights<AmpereMma<T>>;
+  using Mma = PackedOperands<AmpereAtom<T>>;
   using Rings<L>::base;
   using Rings<L>::biases;
   using Rings<L>::pieces;
@@ -57,7 +57,8 @@ struct Consumer : Rings<L> {
   }
 
   // Starts c = (the warpgroup's part of a stationary tensor) (the same-numbered streamed one)^T.
-  __device__ __forceinline__ void dot(Fragment<L::kTile>& c, int tensor, u32 stage, int r) const {
+  __device__ __forceinline__ void gemm_nt(Fragment<L::kTile>& c, int tensor, u32 stage,
+                                          int r) const {
     const u32 left =
         (base + L::stationary(pieces.slot, 0, 0, 0) + strip / 4 * 64 * L::kRowBytes) / 16;
 #pragma unroll
@@ -75,8 +76,8 @@ struct Consumer : Rings<L> {
 
   // Starts c += weights (a streamed tensor). Eight more columns in c receive the weights' sums.
   template <int J>
-  __device__ __forceinline__ void mix(float (&c)[J][4], const Weights<Engine, L::kTile>& weights,
-                                      int tensor, u32 stage, int r) const {
+  __device__ __forceinline__ void gemm_nn(float (&c)[J][4], const OperandA<Mma, L::kTile>& weights,
+                                          int tensor, u32 stage, int r) const {
 #pragma unroll
     for (int panel = 0; panel < L::kPanels; ++panel) {
 #pragma unroll
@@ -138,8 +139,7 @@ struct Consumer : Rings<L> {
                                              const float (&factor)[2],
                                              const bool (&kept)[2] = {true, true}) const {
     const auto word = [&](int j, int half) {
-      const u32 pair =
-          Engine::pair(c[j][2 * half] * factor[half], c[j][2 * half + 1] * factor[half]);
+      const u32 pair = Mma::pair(c[j][2 * half] * factor[half], c[j][2 * half + 1] * factor[half]);
       return kept[half] ? pair : 0;
     };
 #pragma unroll
@@ -154,7 +154,7 @@ struct Consumer : Rings<L> {
   __device__ __forceinline__ void send_results() const {
     ptx::fence_async_proxy();
     any_in_warpgroup(false);
-    const Piece& piece = work.piece;
+    const WorkTile& piece = work.piece;
     if (!ptx::elected()) return;
     // Each warp takes every fourth box.
 #pragma unroll
@@ -183,4 +183,4 @@ struct Consumer : Rings<L> {
   }
 };
 
-}  // namespace evo::hopper
+}  // namespace evo::attention::sm90

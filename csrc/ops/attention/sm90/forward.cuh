@@ -1,20 +1,20 @@
 // Hopper's forward pass: queries stay, and keys stream past.
 #pragma once
 
-#include "ops/attention/softmax.cuh"
 #include "ops/attention/sm90/walk.cuh"
+#include "ops/attention/softmax.cuh"
 
-namespace evo::hopper {
+namespace evo::attention::sm90 {
 
 template <class L>
 struct Forward {
-  using Engine = typename Consumer<L>::Engine;
+  using Mma = typename Consumer<L>::Mma;
   static constexpr int kRows = L::kRows, kSums = L::kWidth / 8;
 
   Consumer<L>& c;
   const AttentionParams& p = c.params.attention;
-  const Piece& piece = c.work.piece;
-  Softmax<Engine> softmax[kRows];
+  const WorkTile& piece = c.work.piece;
+  Softmax<Mma> softmax[kRows];
 
   __device__ __forceinline__ void run() {
     if (c.work.mode == Mode::quick) {
@@ -22,7 +22,7 @@ struct Forward {
     } else {
       Fragment<L::kWidth> out[kRows] = {};
       ptx::pin(out);
-      c.work.mode == Mode::flat ? flat(out) : careful(out);
+      c.work.mode == Mode::fully_masked ? fully_masked(out) : careful(out);
       // A failed quick attempt's results must not land after these.
       ptx::wait_for_stores();
       finish(out);
@@ -34,18 +34,18 @@ struct Forward {
   __device__ __forceinline__ void quick() {
     Fragment<L::kWidth + 8> out[kRows] = {};
     Fragment<L::kTile> logits[L::kSets], bias;
-    Weights<Engine, L::kTile> weights[L::kSets] = {};
+    OperandA<Mma, L::kTile> weights[L::kSets] = {};
     ptx::pin(out), ptx::pin(weights);
-    const Steps steps{[](u32, int) {},
-                      [&](int set, u32 stage, int r) { c.dot(logits[set], 0, stage, r); },
-                      [&](int set, u32 stage, int r) {
-                        if (L::kSets == 1) ptx::wgmma_wait<0>();
-                        ptx::pin(logits[set]);
-                        Softmax<Engine>::weigh_quickly(weights[set], logits[set], bias,
-                                                       c.vectors(stage, r), p.scale_log2);
-                        ptx::pin(weights[set]);
-                      },
-                      [&](int set, u32 stage, int r) { c.mix(out[r], weights[set], 1, stage, r); }};
+    const Steps steps{
+        [](u32, int) {}, [&](int set, u32 stage, int r) { c.gemm_nt(logits[set], 0, stage, r); },
+        [&](int set, u32 stage, int r) {
+          if (L::kSets == 1) ptx::wgmma_wait<0>();
+          ptx::pin(logits[set]);
+          Softmax<Mma>::weigh_quickly(weights[set], logits[set], bias, c.vectors(stage, r),
+                                      p.scale_log2);
+          ptx::pin(weights[set]);
+        },
+        [&](int set, u32 stage, int r) { c.gemm_nn(out[r], weights[set], 1, stage, r); }};
     Walk<L>{c, bias}.template run<L::kSets>(p.queries, steps);
     ptx::pin(out);
 
@@ -61,9 +61,10 @@ struct Forward {
 
   __device__ __forceinline__ void careful(Fragment<L::kWidth> (&out)[kRows]) {
     Fragment<L::kTile> logits, bias;
-    Weights<Engine, L::kTile> weights = {};
+    OperandA<Mma, L::kTile> weights = {};
     ptx::pin(weights);
-    const Steps steps{[](u32, int) {}, [&](int, u32 stage, int r) { c.dot(logits, 0, stage, r); },
+    const Steps steps{[](u32, int) {},
+                      [&](int, u32 stage, int r) { c.gemm_nt(logits, 0, stage, r); },
                       [&](int, u32 stage, int r) {
                         ptx::wgmma_wait<0>();
                         ptx::pin(logits), ptx::pin(out[r]);
@@ -71,22 +72,22 @@ struct Forward {
                                                    p.scale_log2, out[r]);
                         ptx::pin(weights), ptx::pin(out[r]);
                       },
-                      [&](int, u32 stage, int r) { c.mix(out[r], weights, 1, stage, r); }};
+                      [&](int, u32 stage, int r) { c.gemm_nn(out[r], weights, 1, stage, r); }};
     Walk<L>{c, bias}.template run<1>(p.queries, steps);
     ptx::pin(out);
   }
 
-  __device__ __forceinline__ void flat(Fragment<L::kWidth> (&out)[kRows]) {
-    Weights<Engine, L::kTile> ones;
-    fill_with_ones<Engine>(ones);
+  __device__ __forceinline__ void fully_masked(Fragment<L::kWidth> (&out)[kRows]) {
+    OperandA<Mma, L::kTile> ones;
+    fill_with_ones<Mma>(ones);
     ptx::pin(ones);
     c.stream_flat([&](u32 stage) {
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) c.mix(out[r], ones, 1, stage, r);
+      for (int r = 0; r < kRows; ++r) c.gemm_nn(out[r], ones, 1, stage, r);
     });
     ptx::pin(out);
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) softmax[r].flatten(p, piece, min(r, piece.rows - 1));
+    for (int r = 0; r < kRows; ++r) softmax[r].set_fully_masked(p, piece, min(r, piece.rows - 1));
   }
 
   template <int J>
@@ -97,8 +98,8 @@ struct Forward {
       c.put_result(0, r, out[r], {softmax[r].normaliser(0), softmax[r].normaliser(1)});
     }
     c.template send_results<1>();
-    Softmax<Engine>::save(softmax, p, piece, c.strip_token());
+    Softmax<Mma>::save(softmax, p, piece, c.strip_token());
   }
 };
 
-}  // namespace evo::hopper
+}  // namespace evo::attention::sm90

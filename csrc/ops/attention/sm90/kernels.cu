@@ -1,17 +1,17 @@
 // Hopper: persistent blocks in which single warps plan and load with TMA, and the warpgroups
 // compute with wgmma. The arithmetic is the portable kernels'; a warpgroup is four of their strips.
-#include "ops/attention/entry.cuh"
-#include "ops/attention/staged.cuh"
+#include "device/kernel.cuh"
 #include "ops/attention/sm90/backward.cuh"
 #include "ops/attention/sm90/forward.cuh"
 #include "ops/attention/sm90/producer.cuh"
 #include "ops/attention/sm90/scout.cuh"
+#include "ops/attention/staged.cuh"
 
-namespace evo::hopper {
+namespace evo::attention::sm90 {
 
 template <class L>
 __device__ __forceinline__ void write_ones() {
-  const u32 two_ones = Consumer<L>::Engine::pair(1.0f, 1.0f);
+  const u32 two_ones = Consumer<L>::Mma::pair(1.0f, 1.0f);
   for (int i = threadIdx.x; i < L::kOnesBytes / 4; i += L::kTiling.threads) {
     reinterpret_cast<u32*>(ptx::dynamic_shared() + L::kOnes)[i] = two_ones;
   }
@@ -34,12 +34,12 @@ __device__ __forceinline__ void run_block(const HopperParams& params) {
   constexpr int kConsumers = L::kStrips / 4;
   constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32;
   constexpr int kConsumerRegisters = (512 - kProducerRegisters) / kConsumers / 8 * 8;
-  if constexpr (L::kPass == Pass::queries) ptx::let_next_kernel_start();
+  if constexpr (L::kKernel == Kernel::dq) ptx::let_next_kernel_start();
   if (threadIdx.x == 0) {
     ptx::prefetch_map(&params.streamed[0]), ptx::prefetch_map(&params.streamed[1]);
     ptx::prefetch_map(&params.vectors), ptx::prefetch_map(&params.bias);
   }
-  if constexpr (L::kPass == Pass::forward) write_ones<L>();
+  if constexpr (L::kKernel == Kernel::forward) write_ones<L>();
   Rings<L>().create();
   ptx::fence_async_proxy();
   __syncthreads();
@@ -50,10 +50,10 @@ __device__ __forceinline__ void run_block(const HopperParams& params) {
     if (warp == L::kStrips) {
       Producer<L>(params).run();
     } else if (warp == L::kStrips + 1) {
-      Scout<L, typename Consumer<L>::Engine>(params).run();
-    } else if constexpr (L::kPass == Pass::queries) {
+      Scout<L, typename Consumer<L>::Mma>(params).run();
+    } else if constexpr (L::kKernel == Kernel::dq) {
       if (warp == L::kStrips + 2) DeltaFinder<L>(params).run();
-    } else if constexpr (L::kPass == Pass::keys) {
+    } else if constexpr (L::kKernel == Kernel::dkv) {
       gather_on_the_side(params.gather, warp - L::kStrips - 2);
     }
   } else {
@@ -63,7 +63,7 @@ __device__ __forceinline__ void run_block(const HopperParams& params) {
   }
 }
 
-template <template <class> class Body, Pass P>
+template <template <class> class Body, Kernel P>
 __device__ __forceinline__ void run_kernel(const HopperParams& params) {
   if constexpr (packs_bias(EVO_WIDTH)) {
     if (params.attention.bias.packed) {
@@ -73,14 +73,15 @@ __device__ __forceinline__ void run_kernel(const HopperParams& params) {
   run_block<Body, Layout<UnitElement, EVO_WIDTH, P, false>>(params);
 }
 
-}  // namespace evo::hopper
+}  // namespace evo::attention::sm90
 
-#define EVO_HOPPER_KERNEL(NAME, PASS, BODY)                              \
-  EVO_KERNEL(NAME, evo::hopper_tiling(EVO_WIDTH, evo::Pass::PASS),       \
-             const __grid_constant__ evo::HopperParams params) {         \
-    evo::hopper::run_kernel<evo::hopper::BODY, evo::Pass::PASS>(params); \
+#define EVO_HOPPER_KERNEL(NAME, PASS, BODY)                                                     \
+  EVO_KERNEL(NAME, evo::attention::hopper_tiling(EVO_WIDTH, evo::attention::Kernel::PASS),      \
+             const __grid_constant__ evo::attention::HopperParams params) {                     \
+    evo::attention::sm90::run_kernel<evo::attention::sm90::BODY, evo::attention::Kernel::PASS>( \
+        params);                                                                                \
   }
 
 EVO_HOPPER_KERNEL(forward, forward, Forward)
-EVO_HOPPER_KERNEL(backward_queries, queries, BackwardQueries)
-EVO_HOPPER_KERNEL(backward_keys, keys, BackwardKeys)
+EVO_HOPPER_KERNEL(backward_queries, dq, BackwardDq)
+EVO_HOPPER_KERNEL(backward_keys, dkv, BackwardDkv)

@@ -1,23 +1,23 @@
 // The shared memory of a Hopper block, and the rings through which its warps pass it on.
 #pragma once
 
-#include "ops/attention/sm90/tiling.h"
-#include "ops/attention/piece.cuh"
 #include "device/ptx/sm90.cuh"
+#include "ops/attention/sm90/tiling.h"
+#include "ops/attention/work_tile.cuh"
 
-namespace evo::hopper {
+namespace evo::attention::sm90 {
 
 enum class Mode : int {
   quick,
   careful,
-  flat,   // every row is flat: only v is streamed
-  pause,  // no piece: the scout is waiting to hear whether the last one failed
+  fully_masked,  // every row is flat: only v is streamed
+  pause,         // no piece: the scout is waiting to hear whether the last one failed
   stop,
 };
 
 // A piece, and what the scout found out about it.
 struct Work {
-  Piece piece;
+  WorkTile piece;
   int begin, tiles;  // of the streamed tokens
   Mode mode;
   int failed;  // set by a consumer to have the piece sent again
@@ -49,14 +49,14 @@ struct Ring {
   }
 };
 
-template <class Element, int Width, Pass P, bool PackedBias>
+template <class Element, int Width, Kernel P, bool PackedBias>
 struct Layout {
   using T = Element;
-  static constexpr Pass kPass = P;
+  static constexpr Kernel kKernel = P;
   static constexpr HopperTiling kTiling = hopper_tiling(Width, P);
   static constexpr int kWidth = Width, kRows = kTiling.rows, kTile = kTiling.tile;
   static constexpr int kStrips = kTiling.strips, kTokens = kTiling.tokens();
-  static constexpr int kSets = kTiling.sets, kStages = kTiling.stages;
+  static constexpr int kSets = kTiling.register_sets, kStages = kTiling.stages;
   static constexpr bool kPackedBias = PackedBias;
   static constexpr int kBiasStages = kTiling.bias_stages << PackedBias;
   static constexpr int kTensors = stationary_tensors(P), kVectors = streamed_vectors(P);
@@ -76,8 +76,8 @@ struct Layout {
   static constexpr u32 kBias = kStreamed + kStages * 2 * kPanels * kStreamedBox;
   static constexpr u32 kOnes = kBias + kBiasStages * kStrips * kBiasStripBytes;
   static constexpr u32 kVectorArea = kOnes + kOnesBytes;
-  static constexpr u32 kHandoverArea = kVectorArea + kStages * kRows * kVectors * kVectorBytes;
-  static constexpr u32 kBarriers = kHandoverArea + kTiling.handover_bytes;
+  static constexpr u32 kQueryTermArea = kVectorArea + kStages * kRows * kVectors * kVectorBytes;
+  static constexpr u32 kBarriers = kQueryTermArea + kTiling.query_term_bytes;
   static constexpr int kSlots = 2 * kBuffers + kStages + kBiasStages + 1;
   static constexpr u32 kWork = kBarriers + 16 * kSlots;
   static_assert(kWork + kBuffers * sizeof(Work) <= kTiling.shared_bytes,
@@ -97,7 +97,7 @@ struct Layout {
   static __device__ __forceinline__ u32 vectors(u32 stage, int r) {
     return kVectorArea + (stage * kRows + r) * kVectors * kVectorBytes;
   }
-  static __device__ __forceinline__ ptx::Coordinates corner(const Piece& piece, int panel,
+  static __device__ __forceinline__ ptx::Coordinates corner(const WorkTile& piece, int panel,
                                                             int token) {
     return {panel * kPanelWidth, token, piece.head, piece.first_row, piece.batch};
   }
@@ -109,9 +109,9 @@ struct Layout {
     return stationary(buffer, tensor, 8 * j / kPanelWidth, r) + first_token * kRowBytes + row +
            16 * (chunk ^ swizzle);
   }
-  static __device__ __forceinline__ float* handover(u32 buffer, int r) {
-    return reinterpret_cast<float*>(ptx::dynamic_shared() + kHandoverArea) +
-           (buffer * kRows + r) * kHandovers * kTokens;
+  static __device__ __forceinline__ float* query_terms(u32 buffer, int r) {
+    return reinterpret_cast<float*>(ptx::dynamic_shared() + kQueryTermArea) +
+           (buffer * kRows + r) * kQueryTerms * kTokens;
   }
   static __device__ __forceinline__ Work& work(u32 buffer) {
     return reinterpret_cast<Work*>(ptx::dynamic_shared() + kWork)[buffer];
@@ -137,14 +137,14 @@ struct Rings {
     const u32 full = pieces.barriers + 16 * threadIdx.x;
     const bool of_pieces = full < orders.barriers, of_orders = full < tiles.barriers;
     // A piece waits for each lane of the scout and, in the query pass, of the deltas' warp.
-    ptx::barrier_init(full, !of_pieces ? 1 : L::kPass == Pass::queries ? 64 : 32);
+    ptx::barrier_init(full, !of_pieces ? 1 : L::kKernel == Kernel::dq ? 64 : 32);
     // Each thread that reads a Work releases it. Warps release the other buffers.
     ptx::barrier_init(full + 8, of_pieces ? 32 * L::kStrips : of_orders ? 32 : L::kStrips);
   }
 
   // Called by one thread.
   __device__ __forceinline__ void load_stationary(int room, const TensorMap& map,
-                                                  const Piece& piece, u32 barrier) const {
+                                                  const WorkTile& piece, u32 barrier) const {
 #pragma unroll
     for (int panel = 0; panel < L::kPanels; ++panel) {
       ptx::load_box(base + L::stationary(pieces.slot, room, panel, 0), &map,
@@ -153,4 +153,4 @@ struct Rings {
   }
 };
 
-}  // namespace evo::hopper
+}  // namespace evo::attention::sm90

@@ -3,7 +3,7 @@
 
 #include "ops/attention/sm90/layout.cuh"
 
-namespace evo::hopper {
+namespace evo::attention::sm90 {
 
 template <class L>
 struct Producer : Rings<L> {
@@ -31,31 +31,31 @@ struct Producer : Rings<L> {
   static constexpr u32 kTensorBytes = L::kPanels * L::kStreamedBox;
 
   __device__ __forceinline__ void stream(const Work& work) {
-    const Piece& piece = work.piece;
-    const bool flat = work.mode == Mode::flat;
-    const bool as_factors = L::kPass == Pass::forward && work.mode == Mode::quick;
+    const WorkTile& piece = work.piece;
+    const bool fully_masked = work.mode == Mode::fully_masked;
+    const bool as_factors = L::kKernel == Kernel::forward && work.mode == Mode::quick;
     constexpr u32 kStageBytes = 2 * kTensorBytes + L::kRows * L::kVectors * L::kVectorBytes +
                                 L::kStrips * L::kBiasStripBytes;
 #pragma unroll 1
     for (int i = 0, token = work.begin; i < work.tiles; ++i, token += L::kTile, tiles.advance()) {
       tiles.wait_until_empty();
       if (ptx::elected()) {
-        ptx::barrier_arrive_and_expect(tiles.full(), flat ? kTensorBytes : kStageBytes);
+        ptx::barrier_arrive_and_expect(tiles.full(), fully_masked ? kTensorBytes : kStageBytes);
 #pragma unroll
         for (int box = 0; box < 2 * L::kPanels; ++box) {
           const int tensor = box / L::kPanels, panel = box % L::kPanels;
-          if (tensor == 0 && flat) continue;
+          if (tensor == 0 && fully_masked) continue;
           ptx::load_box(base + L::streamed(tiles.slot, tensor, panel, 0), &params.streamed[tensor],
                         L::corner(piece, panel, token), tiles.full());
         }
-        if (!flat) {
-          const int head = L::kPass == Pass::keys ? piece.head : 0;
+        if (!fully_masked) {
+          const int head = L::kKernel == Kernel::dkv ? piece.head : 0;
           ptx::load_box(base + L::vectors(tiles.slot, 0), &params.vectors,
                         {token, as_factors ? kFactors : 0, head, piece.first_row, piece.batch},
                         tiles.full());
         }
       }
-      if (flat) continue;
+      if (fully_masked) continue;
       biases.wait_until_empty();
       if (ptx::elected()) {
         ptx::load_box(base + L::bias(biases.slot, 0), &params.bias,
@@ -67,4 +67,4 @@ struct Producer : Rings<L> {
   }
 };
 
-}  // namespace evo::hopper
+}  // namespace evo::attention::sm90

@@ -2,28 +2,28 @@
 // ahead, and leave it in shared memory for their consumers and in the workspace for the key pass.
 #pragma once
 
-#include "ops/attention/gradient.cuh"
 #include "device/ptx/sm75.cuh"
 #include "device/ptx/sm80.cuh"
+#include "ops/attention/gradient.cuh"
 #include "ops/attention/sm90/schedule.cuh"
 
-namespace evo::hopper {
+namespace evo::attention::sm90 {
 
 // The two places of one row's handover.
 template <class L>
-struct HandoverRow {
+struct QueryTermRow {
   float *shared, *global;
   int step, room;
 
-  __device__ __forceinline__ HandoverRow(const AttentionParams& p, const Piece& piece, u32 buffer,
-                                         int r)
-      : shared(L::handover(buffer, r)),
-        global(p.handover + piece.head_index(p, r) * kHandovers * p.padded_queries +
+  __device__ __forceinline__ QueryTermRow(const AttentionParams& p, const WorkTile& piece,
+                                          u32 buffer, int r)
+      : shared(L::query_terms(buffer, r)),
+        global(p.query_terms + piece.head_index(p, r) * kQueryTerms * p.padded_queries +
                piece.first_token),
         step(p.padded_queries),
         room(r < piece.rows ? p.padded_queries - piece.first_token : 0) {}
 
-  __device__ __forceinline__ void put(Handover what, int token, float value) const {
+  __device__ __forceinline__ void put(QueryTerm what, int token, float value) const {
     shared[what * L::kTokens + token] = value;
     if (token < room) global[what * step + column_order(token)] = value;
   }
@@ -31,12 +31,12 @@ struct HandoverRow {
 
 // Hands over each shift and residual, and says whether any query is unusual. Called by a warp.
 template <class L>
-__device__ __forceinline__ bool share_statistics(const AttentionParams& p, const Piece& piece,
+__device__ __forceinline__ bool share_statistics(const AttentionParams& p, const WorkTile& piece,
                                                  u32 buffer) {
   const int lane = PlainLanes::lane();
   const int last = min(piece.first_token + lane % 8 * kStrip, p.queries - 1);
   ptx::prefetch_line(saved_statistics(p, piece, min(lane / 8, piece.rows - 1)) + last);
-  bool any_unusual = false;
+  bool any_needs_residual = false;
 #pragma unroll 1
   for (int r = 0; r < L::kRows; ++r) {
     float2 saved[L::kTokens / 32];
@@ -44,23 +44,23 @@ __device__ __forceinline__ bool share_statistics(const AttentionParams& p, const
     for (int i = 0; i < L::kTokens / 32; ++i) {
       saved[i] = read_statistics(p, piece, r, piece.first_token + 32 * i + lane);
     }
-    const HandoverRow<L> row(p, piece, buffer, r);
-    bool unusual = false;
+    const QueryTermRow<L> row(p, piece, buffer, r);
+    bool needs_residual = false;
 #pragma unroll
     for (int i = 0; i < L::kTokens / 32; ++i) {
       const Normaliser normaliser(saved[i], false);
       row.put(kShift, 32 * i + lane, normaliser.shift);
       row.put(kResidual, 32 * i + lane, normaliser.residual);
-      unusual |= normaliser.unusual;
+      needs_residual |= normaliser.needs_residual;
     }
-    unusual = __any_sync(kAllLanes, unusual);
+    needs_residual = __any_sync(kAllLanes, needs_residual);
     if (lane < L::kStrips && lane * kStrip < row.room) {
-      p.unusual[(piece.head_index(p, r) * p.padded_queries + piece.first_token) / kStrip + lane] =
-          unusual;
+      p.needs_residual[(piece.head_index(p, r) * p.padded_queries + piece.first_token) / kStrip +
+                       lane] = needs_residual;
     }
-    any_unusual |= unusual;
+    any_needs_residual |= needs_residual;
   }
-  return any_unusual;
+  return any_needs_residual;
 }
 
 // The warp that finds each delta. `out` borrows the room of q, which is loaded afterwards.
@@ -80,7 +80,7 @@ struct DeltaFinder : Rings<L> {
     // The rehearsal needs nothing.
     ptx::barrier_arrive(pieces.full()), pieces.advance();
 #pragma unroll 1
-    for (Piece piece; schedule.next(piece); pieces.advance(), borrowed.advance()) {
+    for (WorkTile piece; schedule.next(piece); pieces.advance(), borrowed.advance()) {
       pieces.wait_until_empty();
       if (ptx::elected()) {
         ptx::barrier_arrive_and_expect(borrowed.full(), 2 * kTensorBytes);
@@ -94,7 +94,7 @@ struct DeltaFinder : Rings<L> {
       borrowed.wait_until_full();
 #pragma unroll 1
       for (int r = 0; r < L::kRows; ++r) {
-        const HandoverRow<L> row(p, piece, pieces.slot, r);
+        const QueryTermRow<L> row(p, piece, pieces.slot, r);
 #pragma unroll 2
         for (int token = 0; token < L::kTokens; token += kStrip) find_deltas(row, r, token);
       }
@@ -113,7 +113,7 @@ struct DeltaFinder : Rings<L> {
 
  private:
   // The diagonal of dout out^T for one strip.
-  __device__ __forceinline__ void find_deltas(const HandoverRow<L>& row, int r, int first) const {
+  __device__ __forceinline__ void find_deltas(const QueryTermRow<L>& row, int r, int first) const {
     const int lane = PlainLanes::lane(), g = lane / 4;
     float products[2][4] = {};
 #pragma unroll
@@ -135,4 +135,4 @@ struct DeltaFinder : Rings<L> {
   }
 };
 
-}  // namespace evo::hopper
+}  // namespace evo::attention::sm90

@@ -3,7 +3,7 @@
 
 #include "ops/attention/sm90/layout.cuh"
 
-namespace evo::hopper {
+namespace evo::attention::sm90 {
 
 template <class L>
 struct Schedule {
@@ -12,11 +12,11 @@ struct Schedule {
 
   // Where the tiles divide the blocks, a block would meet the same tile in every round, and those
   // with the short last tile would finish early. So each round deals its pieces one block further.
-  __device__ __forceinline__ bool next(Piece& piece) {
+  __device__ __forceinline__ bool next(WorkTile& piece) {
     const u32 turn = gridDim.x % p.grid.tiles == 0 ? round : 0;
     const u32 index = round * gridDim.x + (blockIdx.x + turn) % gridDim.x;
-    if (index >= p.grid.pieces) return false;
-    piece = find_piece(p, index, L::kTokens);
+    if (index >= p.grid.work_tiles) return false;
+    piece = find_work_tile(p, index, L::kTokens);
     ++round;
     return true;
   }
@@ -27,10 +27,10 @@ struct Schedule {
   __device__ __forceinline__ Work rehearsal() const {
     Work work{};
     work.piece.batch = p.batch;
-    work.piece.first_token = (L::kPass == Pass::keys ? p.keys : p.queries) - 1;
+    work.piece.first_token = (L::kKernel == Kernel::dkv ? p.keys : p.queries) - 1;
     work.tiles = 1;
     return work;
   }
 };
 
-}  // namespace evo::hopper
+}  // namespace evo::attention::sm90

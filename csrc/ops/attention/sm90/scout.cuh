@@ -6,16 +6,16 @@
 #include "ops/attention/sm90/queries.cuh"
 #include "ops/attention/sm90/schedule.cuh"
 
-namespace evo::hopper {
+namespace evo::attention::sm90 {
 
-template <class L, class Engine>
+template <class L, class Mma>
 struct Scout : Rings<L> {
   using Rings<L>::orders;
   using Rings<L>::pieces;
 
   const HopperParams& params;
   const AttentionParams& p = params.attention;
-  static constexpr bool kMayFail = L::kPass != Pass::queries;
+  static constexpr bool kMayFail = L::kKernel != Kernel::dq;
   // Heads, modulo 32, in which a quick loop has failed. Their logits are likely to stay large.
   u32 failed_heads = 0;
 
@@ -56,8 +56,8 @@ struct Scout : Rings<L> {
 
   // Chooses the mode and the range of tiles.
   __device__ __forceinline__ void survey(Work& work) const {
-    const Piece& piece = work.piece;
-    if constexpr (L::kPass == Pass::queries) {
+    const WorkTile& piece = work.piece;
+    if constexpr (L::kKernel == Kernel::dq) {
       if (share_statistics<L>(p, piece, pieces.slot)) work.mode = Mode::careful;
     } else if (ptx::elected()) {
       ptx::barrier_expect(pieces.full(), L::kTensors * L::kPanels * L::kStationaryBox);
@@ -70,24 +70,25 @@ struct Scout : Rings<L> {
     ptx::wait_for_previous_kernel();
 
     int end;
-    if constexpr (L::kPass == Pass::keys) {
-      work.mode = quick_if(
-          masks_are_binary<L::kRows>(p, piece) && !keys_need_care<Engine>(p, piece), piece);
-      end = keys_are_buried<L::kRows>(p, piece, L::kTokens) ? 0 : p.queries;
+    if constexpr (L::kKernel == Kernel::dkv) {
+      work.mode =
+          quick_if(masks_are_binary<L::kRows>(p, piece) && !keys_need_care<Mma>(p, piece), piece);
+      end = keys_are_masked_out<L::kRows>(p, piece, L::kTokens) ? 0 : p.queries;
     } else {
       const KeyRange keys = find_keys<L::kRows>(p, piece, L::kTokens);
       work.begin = keys.begin / L::kTile * L::kTile;
       end = keys.begin < keys.end ? keys.end : work.begin;
-      if constexpr (L::kPass == Pass::forward) {
-        work.mode = keys.flat ? Mode::flat : quick_if(keys.suit_quick_softmax, piece);
+      if constexpr (L::kKernel == Kernel::forward) {
+        work.mode =
+            keys.fully_masked ? Mode::fully_masked : quick_if(keys.suit_quick_softmax, piece);
       }
     }
     work.tiles = ceil_div(end - work.begin, L::kTile);
   }
 
-  __device__ __forceinline__ Mode quick_if(bool suitable, const Piece& piece) const {
+  __device__ __forceinline__ Mode quick_if(bool suitable, const WorkTile& piece) const {
     return suitable && !(failed_heads >> piece.head % 32 & 1) ? Mode::quick : Mode::careful;
   }
 };
 
-}  // namespace evo::hopper
+}  // namespace evo::attention::sm90

@@ -3,40 +3,35 @@
 
 #include "ops/attention/tiling.h"
 
-namespace evo {
-
-constexpr int kWarpgroup = 128;
+namespace evo::attention {
 
 struct HopperTiling : Tiling {
   int bias_stages;  // of floats; the same memory holds twice as many packed ones
   // With two sets of registers a warpgroup's products run behind its own arithmetic.
-  int sets;
-  int handover_bytes;  // of two pieces of the query pass
+  int register_sets;
+  int query_term_bytes;  // of two pieces of the query pass
 };
-
-// A swizzled row is at most 128 bytes, so wider heads are stored as panels of 64 channels.
-constexpr int panel_width(int width) { return width < 64 ? width : 64; }
 
 // Whether a bias in the type of q is staged packed. That halves its traffic for two more
 // instructions on each element, which pays where few rows share a tile.
 constexpr bool packs_bias(int width) { return width >= 64; }
 
-constexpr HopperTiling hopper_tiling(int width, Pass pass) {
+constexpr HopperTiling hopper_tiling(int width, Kernel kernel) {
   HopperTiling t{};
   t.strips = 8;
   t.rows = width <= 32 ? 4 : 128 / width;
-  t.tile = pass == Pass::forward ? 64 : 32;
+  t.tile = kernel == Kernel::forward ? 64 : 32;
   t.stages = 3;
-  t.bias_stages = pass == Pass::forward && width > 16 ? 1 : 2;
-  t.sets = t.rows == 1 ? 1 : 2;
-  t.handover_bytes = pass == Pass::queries ? 2 * t.rows * kHandovers * t.tokens() * 4 : 0;
+  t.bias_stages = kernel == Kernel::forward && width > 16 ? 1 : 2;
+  t.register_sets = t.rows == 1 ? 1 : 2;
+  t.query_term_bytes = kernel == Kernel::dq ? 2 * t.rows * kQueryTerms * t.tokens() * 4 : 0;
   t.resident = 1;
   t.threads = 32 * t.strips + kWarpgroup;
   constexpr int kOnesAndBookkeeping = 2048 + 512;
-  const int stationary = 2 * stationary_tensors(pass) * t.rows * t.tokens() * 2 * width;
-  const int stage = t.rows * t.tile * (2 * 2 * width + 4 * streamed_vectors(pass));
+  const int stationary = 2 * stationary_tensors(kernel) * t.rows * t.tokens() * 2 * width;
+  const int stage = t.rows * t.tile * (2 * 2 * width + 4 * streamed_vectors(kernel));
   t.shared_bytes = stationary + t.stages * stage + t.bias_stages * t.tokens() * t.tile * 4 +
-                   t.handover_bytes + kOnesAndBookkeeping;
+                   t.query_term_bytes + kOnesAndBookkeeping;
   return t;
 }
 
@@ -49,4 +44,4 @@ struct HopperParams {
   GatherParams gather;  // for the key pass's spare warps, or with no blocks
 };
 
-}  // namespace evo
+}  // namespace evo::attention

@@ -9,7 +9,7 @@
 
 #include "ops/attention/sm90/consumer.cuh"
 
-namespace evo::hopper {
+namespace evo::attention::sm90 {
 
 template <class Look, class Dots, class Weigh, class Mixes>
 struct Steps {
@@ -164,4 +164,4 @@ struct Walk {
   }
 };
 
-}  // namespace evo::hopper
+}  // namespace evo::attention::sm90

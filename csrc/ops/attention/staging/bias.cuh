@@ -3,7 +3,7 @@
 
 #include "ops/attention/staged.cuh"
 
-namespace evo {
+namespace evo::attention {
 
 // Exact, for values that came from T.
 template <class T>
@@ -37,10 +37,10 @@ __device__ __forceinline__ bool write_staged(float* strip, bool packed,
       reinterpret_cast<Packet<float, 4>*>(own)[32 * j] = packet;
     }
   }
-  bool wild = false;
+  bool outliers = false;
 #pragma unroll
-  for (int n = 0; n < 4 * J; ++n) wild |= !(fabsf(values[n / 4][n % 4]) < kTame / kLog2e);
-  return wild;
+  for (int n = 0; n < 4 * J; ++n) outliers |= !(fabsf(values[n / 4][n % 4]) < kOutlier / kLog2e);
+  return outliers;
 }
 
 // One element of each of Heads heads. Pairs stay in their words, which halves the registers.
@@ -64,7 +64,7 @@ template <class T, int Heads, int AtOnce = Heads == 1 ? kWarpColumns : 16>
 __device__ __forceinline__ void stage_tile(const BiasStaging& bias, TileShare share) {
   const Tensor& source = bias.source;
   share.head *= Heads;
-  u32 wild_heads = 0;
+  u32 outlier_heads = 0;
 #pragma unroll 1
   for (int done = 0; done < kWarpColumns; done += AtOnce, share.first_across += AtOnce) {
     HeadValues<T, Heads> raw[AtOnce / 2] = {};
@@ -83,15 +83,15 @@ __device__ __forceinline__ void stage_tile(const BiasStaging& bias, TileShare sh
 #pragma unroll
       for (int n = 0; n < AtOnce / 2; ++n) values[n / 4][n % 4] = clamped(raw[n].of(h));
       float* strip = share.staged(bias.staged) + h * bias.staged.head;
-      wild_heads |= u32{write_staged<T>(strip, bias.staged.packed, values)} << h;
+      outlier_heads |= u32{write_staged<T>(strip, bias.staged.packed, values)} << h;
     }
   }
-  u32* flags = bias.wild.data + share.plane(bias.wild) + share.tile_down * bias.wild.tile_row +
-               share.tile_across;
+  u32* flags = bias.outliers.data + share.plane(bias.outliers) +
+               share.tile_down * bias.outliers.tile_row + share.tile_across;
 #pragma unroll
   for (int h = 0; h < Heads; ++h) {
-    const bool wild = __syncthreads_or(wild_heads >> h & 1);
-    if (threadIdx.x == 0) flags[h * bias.wild.head] = wild;
+    const bool outliers = __syncthreads_or(outlier_heads >> h & 1);
+    if (threadIdx.x == 0) flags[h * bias.outliers.head] = outliers;
   }
 }
 
@@ -116,4 +116,4 @@ __device__ __forceinline__ void stage_bias(const StageParams& p, u32 side, u32 b
   });
 }
 
-}  // namespace evo
+}  // namespace evo::attention

@@ -1,11 +1,15 @@
 // Brings masks and biases of any type and strides into the one form that the attention kernels
 // read, and takes the bias gradient back out of it.
-#include "ops/attention/staged.cuh"
 #include "device/ptx/memory.cuh"
+#include "ops/attention/staged.cuh"
 #include "ops/attention/staging/bias.cuh"
 #include "ops/attention/staging/mask.cuh"
 
-namespace evo {
+namespace evo::attention {
+
+// A bound on the registers. Without one the compiler takes twice as many, so fewer blocks fit on an
+// SM and too few loads are in flight. The tighter bound is for Ampere and later.
+constexpr int kResidentBlocks = kFeatures.has(kCpAsync) ? 4 : 3;
 
 __device__ __forceinline__ void clear_sums(const StageParams& p, u32 block) {
 #pragma unroll
@@ -15,24 +19,25 @@ __device__ __forceinline__ void clear_sums(const StageParams& p, u32 block) {
   }
 }
 
-}  // namespace evo
+}  // namespace evo::attention
 
-// Left to itself the compiler takes twice the registers, and too few loads are in flight.
-extern "C" __global__ void __launch_bounds__(evo::kStageThreads, __CUDA_ARCH__ >= 800 ? 4 : 3)
-    evoformer_stage(const evo::StageParams p) {
+extern "C" __global__ void __launch_bounds__(evo::attention::kStageThreads,
+                                             evo::attention::kResidentBlocks)
+    evoformer_stage(const evo::attention::StageParams p) {
   // In this order, so that the next kernel may read the caller's tensors as soon as it starts.
   evo::ptx::wait_for_previous_kernel();
   evo::ptx::let_next_kernel_start();
   evo::u32 block = blockIdx.x;
-  if (block < p.mask_blocks) return evo::stage_masks(p, block);
+  if (block < p.mask_blocks) return evo::attention::stage_masks(p, block);
   block -= p.mask_blocks;
   // The orientations take turns, so that the second finds its source in L2.
   const evo::u32 sides = p.bias_sides;  // 1 or 2
-  if (block >= sides * p.bias_blocks) return evo::clear_sums(p, block - sides * p.bias_blocks);
-  evo::stage_bias(p, block & (sides - 1), block >> (sides - 1));
+  if (block >= sides * p.bias_blocks)
+    return evo::attention::clear_sums(p, block - sides * p.bias_blocks);
+  evo::attention::stage_bias(p, block & (sides - 1), block >> (sides - 1));
 }
 
-extern "C" __global__ void __launch_bounds__(evo::kStageThreads)
-    evoformer_gather_dbias(const evo::GatherParams p) {
-  evo::gather_dbias(p, blockIdx.x, threadIdx.x / 32);
+extern "C" __global__ void __launch_bounds__(evo::attention::kStageThreads)
+    evoformer_gather_dbias(const evo::attention::GatherParams p) {
+  evo::attention::gather_dbias(p, blockIdx.x, threadIdx.x / 32);
 }

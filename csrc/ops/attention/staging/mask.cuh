@@ -3,7 +3,7 @@
 
 #include "ops/attention/staged.cuh"
 
-namespace evo {
+namespace evo::attention {
 
 __device__ __forceinline__ float in_log2_units(float x) { return clamped(x) * kLog2e; }
 
@@ -32,11 +32,11 @@ __device__ __forceinline__ void stage_mask_row(const StageParams& p, i64 row, Re
       const float x = key < p.keys ? values[i] : -infinity();
       own_addends[32 * i] = x;
       own_factors[64 * i] = x == 0.0f ? p.one : 0;
-      binary &= (x == 0.0f) | (x <= kFarDown);
+      binary &= (x == 0.0f) | (x <= kNegligible);
       // A NaN counts as a kept key, so that it reaches the output.
       top = fmaxf(top, x != x ? 0.0f : x);
       bottom = fminf(bottom, values[i]);
-      if (!(x <= kBuried)) begin = min(begin, key), end = key + 1;
+      if (!(x <= kMaskedOut)) begin = min(begin, key), end = key + 1;
     }
   }
 #pragma unroll
@@ -48,10 +48,10 @@ __device__ __forceinline__ void stage_mask_row(const StageParams& p, i64 row, Re
   }
   binary = __all_sync(kAllLanes, binary) && top == 0.0f;
   const bool ignored = top == -infinity();
-  if (top < -kTame && !ignored) begin = 0, end = p.keys;
-  const bool flat = top == bottom && top <= kBuried && !ignored;
+  if (top < -kOutlier && !ignored) begin = 0, end = p.keys;
+  const bool fully_masked = top == bottom && top <= kMaskedOut && !ignored;
   if (threadIdx.x % 32 == 0) {
-    p.summaries[row] = {begin, end, flat, binary, top == kReplaced ? kReplacedLogit : top};
+    p.summaries[row] = {begin, end, fully_masked, binary, top == kFalseKey ? kFalseKeyLogit : top};
   }
 }
 
@@ -61,12 +61,12 @@ __device__ __forceinline__ void stage_masks(const StageParams& p, u32 block) {
   const i64 start = row / p.rows * p.mask.batch + row % p.rows * p.mask.row;
   if (p.mask_type == Type::boolean) {
     const u8* keep = static_cast<const u8*>(p.mask.data) + start;
-    stage_mask_row(p, row, [&](int key) { return keep[key * p.mask.last] ? 0.0f : kReplaced; });
+    stage_mask_row(p, row, [&](int key) { return keep[key * p.mask.last] ? 0.0f : kFalseKey; });
   } else if (p.mask_type == Type::i32 || p.mask_type == Type::absent) {
     const int kept =
         p.mask_type == Type::absent ? p.keys : static_cast<const int*>(p.mask.data)[start];
     // A row that keeps no key gives zeros, where one that is all False gives the mean of v.
-    const float dropped = kept > 0 ? kReplaced : -infinity();
+    const float dropped = kept > 0 ? kFalseKey : -infinity();
     stage_mask_row(p, row, [&](int key) { return key < kept ? 0.0f : dropped; });
   } else {
     with_float_type(p.mask_type, [&](auto type) {
@@ -77,4 +77,4 @@ __device__ __forceinline__ void stage_masks(const StageParams& p, u32 block) {
   }
 }
 
-}  // namespace evo
+}  // namespace evo::attention

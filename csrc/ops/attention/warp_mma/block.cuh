@@ -1,36 +1,23 @@
 // A portable kernel's shared memory, and the copies into and out of it.
 #pragma once
 
+#include "device/copy.cuh"
 #include "ops/attention/tiling.h"
-#include "ops/attention/piece.cuh"
-#include "device/ptx/memory.cuh"
+#include "ops/attention/work_tile.cuh"
 
-namespace evo {
+namespace evo::attention {
 
-// How GPUs before Ampere fill shared memory: through registers.
-struct BlockingCopy {
-  static __device__ __forceinline__ void copy(void* shared, const void* global, bool present) {
-    *static_cast<uint4*>(shared) =
-        present ? __ldg(static_cast<const uint4*>(global)) : make_uint4(0, 0, 0, 0);
-  }
-  static __device__ __forceinline__ void wait() {}
-};
-
-template <class T, int Width>
-constexpr int kPitch = Width + 16 / sizeof(T);
-
-template <class Unit, Pass kPass>
+template <class Config, Kernel kKernel>
 struct Block {
-  using Engine = typename Unit::Engine;
-  using Copy = typename Unit::Copy;
-  using T = typename Engine::Element;
+  using Mma = typename Config::Mma;
+  using T = typename Mma::Element;
 
-  static constexpr int kWidth = Unit::kWidth;
+  static constexpr int kWidth = Config::kWidth;
   static constexpr Tiling kTiling =
-      portable_tiling(Unit::kFamily, Unit::kPrecision, kWidth, kPass, Unit::kSingle);
+      warp_mma_tiling(kFeatures, Config::kPrecision, kWidth, kKernel, Config::kSingle);
   static constexpr int kRows = kTiling.rows, kTile = kTiling.tile, kStages = kTiling.stages;
   static constexpr int kTokens = kTiling.tokens(), kThreads = kTiling.threads;
-  static constexpr int kVectors = streamed_vectors(kPass);
+  static constexpr int kVectors = streamed_vectors(kKernel);
   static constexpr int kChunk = 16 / sizeof(T), kChunks = kWidth / kChunk;
   static constexpr int kTokenPitch = kPitch<T, kWidth>;
 
@@ -39,24 +26,24 @@ struct Block {
     float vectors[kRows][kVectors * kTile];
   };
   struct Shared {
-    T stationary[stationary_tensors(kPass)][kRows][kTokens][kTokenPitch];
+    T stationary[stationary_tensors(kKernel)][kRows][kTokens][kTokenPitch];
     Stage stages[kStages];
   };
   static_assert(sizeof(Shared) == kTiling.shared_bytes, "the launcher reserves another size");
   static_assert(kStagedTile % kTile == 0 && kTile % 16 == 0, "tiles must stay inside the padding");
 
   const AttentionParams& p;
-  const Piece piece;
+  const WorkTile work;
   Shared& shared;
 
   __device__ __forceinline__ explicit Block(const AttentionParams& params)
       : p(params),
-        piece(find_piece(params, blockIdx.x, kTokens)),
+        work(find_work_tile(params, blockIdx.x, kTokens)),
         shared(*reinterpret_cast<Shared*>(ptx::dynamic_shared())) {}
 
   // The first token of this warp's strip.
   __device__ __forceinline__ int strip_token() const {
-    return piece.first_token + threadIdx.x / 32 * kStrip;
+    return work.first_token + threadIdx.x / 32 * kStrip;
   }
 
   __device__ __forceinline__ T* strip(int tensor, int r) const {
@@ -78,27 +65,27 @@ struct Block {
   };
 
   __device__ __forceinline__ Cursor cursor(const Tensor& tensor) const {
-    return {tensor, piece.origin<T>(tensor, 0) + own_token() * tensor.token + own_channel()};
+    return {tensor, work.origin<T>(tensor, 0) + own_token() * tensor.token + own_channel()};
   }
 
   __device__ __forceinline__ Source key_source(MaskForm form) const {
-    const float* mask = piece.mask(p, vector_row(), form);
+    const float* mask = work.mask(p, vector_row(), form);
     return {
         {cursor(p.k), cursor(p.v)}, p.keys, mask + vector_column(), bias_strip(p.padded_queries)};
   }
 
   __device__ __forceinline__ Source query_source() const {
     const i64 vector =
-        piece.head_index(p, vector_row()) * kHandovers + threadIdx.x / (kTile / 4) % kHandovers;
+        work.head_index(p, vector_row()) * kQueryTerms + threadIdx.x / (kTile / 4) % kQueryTerms;
     return {{cursor(p.q), cursor(p.dout)},
             p.queries,
-            p.handover + vector * p.padded_queries + vector_column(),
+            p.query_terms + vector * p.padded_queries + vector_column(),
             bias_strip(p.padded_keys)};
   }
 
   __device__ __forceinline__ void load_stationary(int tensor, const Tensor& source,
                                                   int length) const {
-    load(shared.stationary[tensor], cursor(source), piece.first_token, length);
+    load(shared.stationary[tensor], cursor(source), work.first_token, length);
   }
 
   // Tokens and channels past the end become zeros.
@@ -109,7 +96,7 @@ struct Block {
     if (__builtin_expect(!p.vectorised, false)) {
       const T* origin = from.chunk - own_token() * source.token - own_channel();
 #pragma unroll 1
-      for (int i = threadIdx.x; i < piece.rows * Tokens * kWidth; i += kThreads) {
+      for (int i = threadIdx.x; i < work.rows * Tokens * kWidth; i += kThreads) {
         const int r = i / (Tokens * kWidth), token = i / kWidth % Tokens, channel = i % kWidth;
         T x{};
         if (first + token < length && channel < p.width) {
@@ -127,13 +114,14 @@ struct Block {
       const T* chunk = from.chunk + (first + step) * source.token;
 #pragma unroll
       for (int r = 0; r < kRows; ++r, chunk += source.row) {
-        Copy::copy(&tiles[r][step + own_token()][own_channel()], chunk, present && r < piece.rows);
+        SharedCopy::copy(&tiles[r][step + own_token()][own_channel()], chunk,
+                         present && r < work.rows);
       }
     }
   }
 
   __device__ __forceinline__ void await_loads() const {
-    Copy::wait();
+    SharedCopy::wait();
     __syncthreads();
   }
 
@@ -147,15 +135,15 @@ struct Block {
     begin = begin / kTile * kTile;
     if (kStages == 2) fill(shared.stages[0], source, begin);
     Fragment<kTile / 2> packed;
-    if (Unit::kSingle) read_staged(packed, source.bias + begin * (kStrip / 2));
+    if (Config::kSingle) read_staged(packed, source.bias + begin * (kStrip / 2));
 #pragma unroll 1
     for (int token = begin, stage = 0; token < end; token += kTile, stage ^= kStages - 1) {
-      if (!Unit::kSingle) read_staged(bias, source.bias + token * kStrip);
+      if (!Config::kSingle) read_staged(bias, source.bias + token * kStrip);
       if (kStages == 1) fill(shared.stages[0], source, token);
       await_loads();
       if (kStages == 2 && token + kTile < end)
         fill(shared.stages[stage ^ 1], source, token + kTile);
-      if constexpr (Unit::kSingle) {
+      if constexpr (Config::kSingle) {
         unpack_bias<T>(bias, packed);
         if (token + kTile < end) read_staged(packed, source.bias + (token + kTile) * (kStrip / 2));
       }
@@ -170,22 +158,22 @@ struct Block {
                                         float factor1) const {
     T* staging = strip(tensor, r);
     __syncwarp();
-    const int lane = Engine::lane();
+    const int lane = Mma::lane();
 #pragma unroll
     for (int i = 0; i < kWidth / 4; ++i) {
       const int j = i / 2, half = i % 2;
       const float factor = half ? factor1 : factor0;
       const float x = fragment[j][2 * half] * factor, y = fragment[j][2 * half + 1] * factor;
       void* two = staging + (lane / 4 + 8 * half) * kTokenPitch + 8 * j + lane % 4 * 2;
-      if constexpr (is_same<typename Engine::Pair, u32>) {
-        *static_cast<u32*>(two) = Engine::pair(x, y);
+      if constexpr (is_same<typename Mma::Pair, u32>) {
+        *static_cast<u32*>(two) = Mma::pair(x, y);
       } else {
         *static_cast<Packet<T, 2>*>(two) = {{round_to<T>(x), round_to<T>(y)}};
       }
     }
     __syncwarp();
 
-    T* origin = piece.origin<T>(target, r) + strip_token() * target.token;
+    T* origin = work.origin<T>(target, r) + strip_token() * target.token;
     const int tokens = length - strip_token();
     if (p.vectorised) {
 #pragma unroll
@@ -218,17 +206,17 @@ struct Block {
   static __device__ __forceinline__ int vector_column() { return threadIdx.x % (kTile / 4) * 4; }
 
   __device__ __forceinline__ const float* bias_strip(int padded_tokens) const {
-    return staged_strip(p.bias, piece, strip_token(), padded_tokens) + 4 * Engine::lane();
+    return staged_strip(p.bias, work, strip_token(), padded_tokens) + 4 * Mma::lane();
   }
 
   __device__ __forceinline__ void fill(Stage& stage, const Source& source, int first) const {
     load(stage.tensor[0], source.tensors[0], first, source.length);
     load(stage.tensor[1], source.tensors[1], first, source.length);
-    if (vector_row() < piece.rows) {
-      Copy::copy(&stage.vectors[vector_row()][threadIdx.x % kVectorChunks * 4],
-                 source.vectors + first, true);
+    if (vector_row() < work.rows) {
+      SharedCopy::copy(&stage.vectors[vector_row()][threadIdx.x % kVectorChunks * 4],
+                       source.vectors + first, true);
     }
   }
 };
 
-}  // namespace evo
+}  // namespace evo::attention

@@ -4,26 +4,26 @@
 #include "ops/attention/softmax.cuh"
 #include "ops/attention/warp_mma/block.cuh"
 
-namespace evo {
+namespace evo::attention {
 
-template <class Unit>
-struct Forward : Block<Unit, Pass::forward> {
-  using B = Block<Unit, Pass::forward>;
-  using Engine = typename Unit::Engine;
+template <class Config>
+struct Forward : Block<Config, Kernel::forward> {
+  using B = Block<Config, Kernel::forward>;
+  using Mma = typename Config::Mma;
   using Stage = typename B::Stage;
-  using B::B, B::p, B::piece, B::kRows, B::kTile, B::kWidth;
+  using B::B, B::p, B::work, B::kRows, B::kTile, B::kWidth;
 
   // Real logits overflow fp16 too often for an attempt to pay, and the others gain too little by
   // it.
-  static constexpr bool kTriesQuickly = Engine::kTensorCores && is_same<typename B::T, bf16>;
+  static constexpr bool kTriesQuickly = Mma::kTensorCores && is_same<typename B::T, bf16>;
 
-  Softmax<Engine> softmax[kRows];
+  Softmax<Mma> softmax[kRows];
   Fragment<kWidth> out[kRows];
 
   __device__ __forceinline__ void run() {
     B::load_stationary(0, p.q, p.queries);
-    const KeyRange keys = find_keys<kRows>(p, piece, B::kTokens);
-    if (keys.flat) {
+    const KeyRange keys = find_keys<kRows>(p, work, B::kTokens);
+    if (keys.fully_masked) {
       average();
     } else if (!succeeds_quickly(keys)) {
       sweep<true>(keys);
@@ -31,10 +31,10 @@ struct Forward : Block<Unit, Pass::forward> {
 
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      if (r >= piece.rows) break;
+      if (r >= work.rows) break;
       B::store(p.out, 0, r, p.queries, out[r], softmax[r].normaliser(0), softmax[r].normaliser(1));
     }
-    Softmax<Engine>::save(softmax, p, piece, B::strip_token());
+    Softmax<Mma>::save(softmax, p, work, B::strip_token());
   }
 
   __device__ __forceinline__ bool succeeds_quickly(const KeyRange& keys) {
@@ -43,7 +43,7 @@ struct Forward : Block<Unit, Pass::forward> {
     bool failed = false;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      failed |= r < piece.rows && !softmax[r].template stayed_in_range<kWidth>(out[r]);
+      failed |= r < work.rows && !softmax[r].template stayed_in_range<kWidth>(out[r]);
     }
     return !__syncthreads_or(failed && B::strip_token() < p.queries);
   }
@@ -58,28 +58,28 @@ struct Forward : Block<Unit, Pass::forward> {
     B::stream(keys.begin, keys.end, p.queries, source, bias, [&](const Stage& stage, int) {
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
-        if (r > 0 && r >= piece.rows) break;
+        if (r > 0 && r >= work.rows) break;
         Fragment<kTile> logits;
-        Weights<Engine, kTile> weights;
-        Engine::dot(logits, B::strip(0, r), stage.tensor[0][r][0]);
+        OperandA<Mma, kTile> weights;
+        Mma::gemm_nt(logits, B::strip(0, r), stage.tensor[0][r][0]);
         if constexpr (Careful) {
           softmax[r].weigh_carefully(weights, logits, bias, stage.vectors[r], p.scale_log2, out[r]);
         } else {
           softmax[r].weigh_quickly(weights, logits, bias, stage.vectors[r], p.scale_log2);
           softmax[r].add_to_sums(weights);
         }
-        Engine::mix(out[r], weights, stage.tensor[1][r][0]);
+        Mma::gemm_nn(out[r], weights, stage.tensor[1][r][0]);
       }
     });
   }
 
   // Flat rows need only v.
   __device__ __forceinline__ void average() {
-    Weights<Engine, kTile> ones;
-    fill_with_ones<Engine>(ones);
+    OperandA<Mma, kTile> ones;
+    fill_with_ones<Mma>(ones);
 #pragma unroll
     for (int r = 0; r < kRows; ++r)
-      softmax[r].flatten(p, piece, min(r, piece.rows - 1)), clear(out[r]);
+      softmax[r].set_fully_masked(p, work, min(r, work.rows - 1)), clear(out[r]);
     const auto v = B::cursor(p.v);
     auto& tiles = B::shared.stages[0].tensor[1];
 #pragma unroll 1
@@ -88,11 +88,11 @@ struct Forward : Block<Unit, Pass::forward> {
       B::await_loads();
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
-        if (r < piece.rows) Engine::mix(out[r], ones, tiles[r][0]);
+        if (r < work.rows) Mma::gemm_nn(out[r], ones, tiles[r][0]);
       }
       __syncthreads();
     }
   }
 };
 
-}  // namespace evo
+}  // namespace evo::attention

@@ -1,4 +1,4 @@
-// The host's version of csrc/kernels/ptx/math.cuh.
+// The host's version of csrc/device/ptx/math.cuh.
 #pragma once
 
 #include "common/scalars.h"

@@ -1,4 +1,4 @@
-// The host's version of csrc/kernels/ptx/memory.cuh.
+// The host's version of csrc/device/ptx/memory.cuh.
 #pragma once
 
 #include "common/scalars.h"

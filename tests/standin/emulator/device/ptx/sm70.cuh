@@ -1,4 +1,4 @@
-// The host's version of csrc/kernels/ptx/sm70.cuh.
+// The host's version of csrc/device/ptx/sm70.cuh.
 #pragma once
 
 #include "common/scalars.h"

@@ -1,4 +1,4 @@
-// The host's version of csrc/kernels/ptx/sm75.cuh.
+// The host's version of csrc/device/ptx/sm75.cuh.
 #pragma once
 
 #include "device/ptx/memory.cuh"

@@ -1,4 +1,4 @@
-// The host's version of csrc/kernels/ptx/sm80.cuh.
+// The host's version of csrc/device/ptx/sm80.cuh.
 #pragma once
 
 #include "device/ptx/memory.cuh"

@@ -1,12 +1,12 @@
 // The piece of the problem that a block works on, and what its masks let it leave out.
 #pragma once
 
-#include "device/fragment.cuh"
+#include "ops/attention/biases.cuh"
 
-namespace evo {
+namespace evo::attention {
 
 // One tile of stationary tokens, in one head, for each row of one group.
-struct Piece {
+struct WorkTile {
   int batch, head, first_row, rows, first_token;
   int group;  // within this launch
 
@@ -35,7 +35,8 @@ struct Piece {
 };
 
 // Fastest first: the groups of a band, which share a bias tile; tiles, which share k and v; heads.
-__device__ __forceinline__ Piece find_piece(const AttentionParams& p, u32 index, int tokens) {
+__device__ __forceinline__ WorkTile find_work_tile(const AttentionParams& p, u32 index,
+                                                   int tokens) {
   const Grid& grid = p.grid;
   const u32 per_band = grid.band * grid.tiles * p.heads;
   const u32 band_start = index / per_band * grid.band;
@@ -44,20 +45,20 @@ __device__ __forceinline__ Piece find_piece(const AttentionParams& p, u32 index,
   const u32 group = band_start + in_band % band_size;
   const u32 head_and_tile = in_band / band_size;
 
-  Piece piece;
-  piece.batch = group / grid.groups;
-  piece.group = group % grid.groups;
-  piece.head = head_and_tile / grid.tiles;
-  piece.first_token = head_and_tile % grid.tiles * tokens;
-  piece.first_row = (grid.first_group + piece.group) * grid.group_rows;
-  piece.rows = min(static_cast<int>(grid.group_rows), p.rows - piece.first_row);
-  return piece;
+  WorkTile work;
+  work.batch = group / grid.groups;
+  work.group = group % grid.groups;
+  work.head = head_and_tile / grid.tiles;
+  work.first_token = head_and_tile % grid.tiles * tokens;
+  work.first_row = (grid.first_group + work.group) * grid.group_rows;
+  work.rows = min(static_cast<int>(grid.group_rows), p.rows - work.first_row);
+  return work;
 }
 
 // The strip that starts at `token`. Strips past the padding reuse the last, and write nothing.
-__device__ __forceinline__ float* staged_strip(const StagedMatrix& matrix, const Piece& piece,
+__device__ __forceinline__ float* staged_strip(const StagedMatrix& matrix, const WorkTile& work,
                                                int token, int padded_tokens) {
-  return piece.plane(matrix) + min(token, padded_tokens - kStrip) / kStrip * matrix.strip;
+  return work.plane(matrix) + min(token, padded_tokens - kStrip) / kStrip * matrix.strip;
 }
 
 // Called by a whole warp.
@@ -71,50 +72,51 @@ __device__ __forceinline__ bool any_flag(const u32* flags, i64 count) {
 // The keys that a piece of queries has to visit.
 struct KeyRange {
   int begin, end;
-  bool flat;                // every row's output is the mean of its v
+  bool fully_masked;        // every row's output is the mean of its v
   bool suit_quick_softmax;  // every mask is binary, and no maximum is wanted
 };
 
 // Called by a whole warp.
 template <int Rows>
-__device__ __forceinline__ KeyRange find_keys(const AttentionParams& p, const Piece& piece,
+__device__ __forceinline__ KeyRange find_keys(const AttentionParams& p, const WorkTile& work,
                                               int tokens) {
   KeyRange range{p.keys, 0, true, !p.exact_maximum};
 #pragma unroll
   for (int r = 0; r < Rows; ++r) {
-    const MaskSummary row = p.summaries[piece.row_index(p, min(r, piece.rows - 1))];
+    const MaskSummary row = p.summaries[work.row_index(p, min(r, work.rows - 1))];
     range.begin = min(range.begin, row.begin);
     range.end = max(range.end, row.end);
-    range.flat &= row.flat;
+    range.fully_masked &= row.fully_masked;
     range.suit_quick_softmax &= row.binary;
   }
-  const int first = piece.first_token / kStagedTile;
-  const int last = (min(piece.first_token + tokens, p.padded_queries) - 1) / kStagedTile;
-  const bool wild =
-      any_flag(piece.plane(p.wild) + first * p.wild.tile_row, (last - first + 1) * p.wild.tile_row);
-  return wild ? KeyRange{0, p.keys, false, range.suit_quick_softmax} : range;
+  const int first = work.first_token / kStagedTile;
+  const int last = (min(work.first_token + tokens, p.padded_queries) - 1) / kStagedTile;
+  const bool outliers = any_flag(work.plane(p.outliers) + first * p.outliers.tile_row,
+                                 (last - first + 1) * p.outliers.tile_row);
+  return outliers ? KeyRange{0, p.keys, false, range.suit_quick_softmax} : range;
 }
 
 template <int Rows>
-__device__ __forceinline__ bool masks_are_binary(const AttentionParams& p, const Piece& piece) {
+__device__ __forceinline__ bool masks_are_binary(const AttentionParams& p, const WorkTile& work) {
   bool binary = true;
 #pragma unroll
   for (int r = 0; r < Rows; ++r)
-    binary &= p.summaries[piece.row_index(p, min(r, piece.rows - 1))].binary != 0;
+    binary &= p.summaries[work.row_index(p, min(r, work.rows - 1))].binary != 0;
   return binary;
 }
 
 // Whether no query gives any weight to a piece of keys. Called by a whole warp.
 template <int Rows>
-__device__ __forceinline__ bool keys_are_buried(const AttentionParams& p, const Piece& piece,
-                                                int tokens) {
-  bool buried = true;
+__device__ __forceinline__ bool keys_are_masked_out(const AttentionParams& p, const WorkTile& work,
+                                                    int tokens) {
+  bool masked_out = true;
 #pragma unroll
   for (int r = 0; r < Rows; ++r) {
-    const MaskSummary row = p.summaries[piece.row_index(p, min(r, piece.rows - 1))];
-    buried &= row.end <= piece.first_token || row.begin >= piece.first_token + tokens;
+    const MaskSummary row = p.summaries[work.row_index(p, min(r, work.rows - 1))];
+    masked_out &= row.end <= work.first_token || row.begin >= work.first_token + tokens;
   }
-  return buried && !any_flag(piece.plane(p.wild), p.padded_keys / kStagedTile * p.wild.tile_row);
+  return masked_out &&
+         !any_flag(work.plane(p.outliers), p.padded_keys / kStagedTile * p.outliers.tile_row);
 }
 
-}  // namespace evo
+}  // namespace evo::attention
