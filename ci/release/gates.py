@@ -9,13 +9,12 @@ import sys
 import tempfile
 from pathlib import Path
 
+from elftools.elf.dynamic import DynamicSegment
+from elftools.elf.elffile import ELFFile
+
 from ci.release import ReleaseError
 from ci.release.matrix import Matrix, load_matrix
-from evoformer._elf import Elf
 from evoformer.runtime.manifest import LAUNCHER_NAME, Manifest, load_manifest
-
-_DT_RPATH, _DT_RUNPATH = 15, 29
-_DYNAMIC_ENTRY_BYTES = 16
 
 _IMPORT_TEST = """
 import evoformer
@@ -63,9 +62,10 @@ def check_libraries(site: Path) -> str:
         raise ReleaseError(
             f"It holds {', '.join(strays)}, but the launcher may need only glibc. Check LDFLAGS."
         )
-    table = Elf((site / "evoformer/_native" / LAUNCHER_NAME).read_bytes()).section(".dynamic").data
-    starts = range(0, len(table), _DYNAMIC_ENTRY_BYTES)
-    if {int.from_bytes(table[at : at + 8], "little") for at in starts} & {_DT_RPATH, _DT_RUNPATH}:
+    with (site / "evoformer/_native" / LAUNCHER_NAME).open("rb") as stream:
+        tables = [s for s in ELFFile(stream).iter_segments() if isinstance(s, DynamicSegment)]
+        tags = {tag["d_tag"] for table in tables for tag in table.iter_tags()}
+    if tags & {"DT_RPATH", "DT_RUNPATH"}:
         raise ReleaseError(
             f"{LAUNCHER_NAME} has an RPATH, which would name a folder of the build machine. Take "
             "-rpath out of LDFLAGS and out of the compiler's specs."

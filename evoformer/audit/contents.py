@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from evoformer._elf import Elf
+from evoformer._binary.elf import Elf
 from evoformer.archs.gpus import GPUS
 from evoformer.archs.targets import Target
 from evoformer.build import families

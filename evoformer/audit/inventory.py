@@ -2,22 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from evoformer._binary.image import Image as Image
 from evoformer.archs.gpus import Version
-from evoformer.archs.targets import Target
 from evoformer.runtime.manifest import Manifest
-
-
-@dataclass(frozen=True)
-class Image:
-    """A cubin or a PTX text: one slice of a fatbin."""
-
-    target: Target
-    compiler: Version | None = None  # for PTX, the first CUDA that has its ISA version
-    kernels: dict[str, int] = field(default_factory=dict)  # bytes of machine code; 0 in PTX
-    fault: str | None = None  # why it could not be decoded
-    compression: str | None = None
-    is_intermediate: bool = False  # such as LTO IR: input for a linker, not for the driver
-
 
 # Versions of one piece of code, of which a GPU loads one.
 Fatbin = list[Image]

@@ -4,11 +4,15 @@ import hashlib
 import re
 from pathlib import Path
 
-from evoformer._elf import Elf
+from evoformer._binary import cubin, ptx
+from evoformer._binary.elf import Elf
+from evoformer._binary.limits import Unreadable
+from evoformer._binary.sources import Memory
 from evoformer.archs.gpus import GPUS, Version
 from evoformer.archs.targets import Target
-from evoformer.build import families, images
+from evoformer.build import families
 from evoformer.build.plan import ModulePlan
+from evoformer.build.ptxas_log import read_assembler_log
 from evoformer.build.sources import Sources
 from evoformer.build.steps import unit_stem
 from evoformer.errors import BuildError
@@ -33,7 +37,7 @@ def read_modules(
             try:
                 files[file], kernels = _read_unit(module.target, unit, stem)
                 units[unit.name] = Unit(file, hashlib.sha256(files[file]).hexdigest(), kernels)
-            except (ValueError, OSError) as error:
+            except (Unreadable, ValueError, OSError) as error:
                 faults.append(f"  {file}: {error}")
         modules.append(Module(str(module.target), module.family, compiler, units))
     if faults:
@@ -55,7 +59,7 @@ def read_launcher(sources: Sources, build_dir: Path) -> bytes:
             raise ValueError(f"it does not export {', '.join(missing)}")
         if sources.abi_hash.encode() not in image:
             raise ValueError("it does not hold the ABI hash of these sources")
-    except ValueError as error:
+    except (Unreadable, ValueError) as error:
         raise BuildError(
             f"{path} failed its check: {error}. Check CXX and its flags, delete it and retry."
         ) from None
@@ -65,29 +69,33 @@ def read_launcher(sources: Sources, build_dir: Path) -> bytes:
 def _read_unit(
     target: Target, unit: families.UnitSource, stem: Path
 ) -> tuple[bytes, dict[str, Kernel]]:
-    ptx = stem.with_suffix(".ptx").read_bytes().decode()
-    data = ptx.encode() if target.is_ptx else stem.with_suffix(".cubin").read_bytes()
-    image = images.read_ptx(ptx) if target.is_ptx else images.read_cubin(data)
-    if image.capability != target.capability:
-        raise ValueError(f"it holds code for {image.capability}")
-    if missing := sorted(set(unit.kernels) - image.kernels):
+    data = text = stem.with_suffix(".ptx").read_bytes()
+    if target.is_ptx:
+        image, constants = ptx.read_ptx(text), ptx.read_constants(text)
+    else:
+        data = stem.with_suffix(".cubin").read_bytes()
+        image, constants = cubin.read_cubin(Memory(data)), cubin.read_constants(Memory(data))
+    held = {name for name, code_bytes in image.kernels.items() if code_bytes or target.is_ptx}
+    if image.target.capability != target.capability:
+        raise ValueError(f"it holds code for {image.target.capability}")
+    if missing := sorted(set(unit.kernels) - held):
         raise ValueError(f"it lacks {', '.join(missing)}")
-    if extra := sorted(image.kernels - set(unit.kernels)):
+    if extra := sorted(held - set(unit.kernels)):
         raise ValueError(f"it holds {', '.join(extra)}, which families.py does not list")
 
-    bodies = images.kernel_bodies(ptx)
-    reports = images.read_assembler_log(stem.with_suffix(".log").read_text(errors="replace"))
+    writers = ptx.kernels_that_write(text)
+    reports = read_assembler_log(stem.with_suffix(".log").read_text(errors="replace"))
     gpu = smallest_gpu(target)
     kernels = {}
     for name in unit.kernels:
-        if not images.writes_memory(bodies.get(name, "")):
+        if name not in writers:
             raise ValueError(f"{name} compiled to nothing: it never writes to global memory")
-        if unit.declares_shared_bytes and f"{name}_shared_bytes" not in image.constants:
+        if unit.declares_shared_bytes and f"{name}_shared_bytes" not in constants:
             raise ValueError(f"it lacks the constant {name}_shared_bytes")
         if name not in reports:
             raise ValueError(f"the assembler gave no report on {name}")
         report = reports[name]
-        shared = report.static_shared_bytes + image.constants.get(f"{name}_shared_bytes", 0)
+        shared = report.static_shared_bytes + constants.get(f"{name}_shared_bytes", 0)
         if shared > (limit := GPUS[gpu].shared_kib * 1024):
             raise ValueError(
                 f"{name} needs {shared} bytes of shared memory, but {gpu} GPUs "

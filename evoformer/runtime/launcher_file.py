@@ -8,14 +8,15 @@ import hashlib
 import itertools
 import struct
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
-from evoformer._elf import NO_BITS, Elf, Section, Segment, string_at
+from evoformer._binary.elf import NO_BITS, SHARED_LIBRARY, Elf, Section, Segment, string_at
+from evoformer._binary.limits import Unreadable
 
 _CPUS = {21: "ppc64le", 62: "x86_64", 183: "aarch64"}  # by e_machine
-_SHARED_LIBRARY = 3
 _PAGE = 4096
-_MAX_CHAIN = 100
+_MAX_CHAIN = _MAX_SECTIONS = 100
 _MAX_SEGMENT_BYTES = 1 << 30
 
 _SHT_NOTE, _STT_SECTION = 7, 3
@@ -48,12 +49,12 @@ class LauncherHash(NamedTuple):
 
 def hash_launcher(image: bytes) -> LauncherHash:
     """Raises ValueError, with a clause about the file, unless its tables agree with each other."""
-    elf = Elf(image)
-    _check_segments(elf)
-    code = hashlib.sha256(elf.section(".text").data + elf.section(".rodata").data)
-    loaded = hashlib.sha256()
-    for fact in _loaded_facts(elf):
-        loaded.update(fact if isinstance(fact, bytes) else ascii(fact).encode())
+    with _opened(image) as elf:
+        _check_segments(elf)
+        code = hashlib.sha256(elf.section(".text").data + elf.section(".rodata").data)
+        loaded = hashlib.sha256()
+        for fact in _loaded_facts(elf):
+            loaded.update(fact if isinstance(fact, bytes) else ascii(fact).encode())
     return LauncherHash(code.hexdigest(), loaded.hexdigest())
 
 
@@ -66,10 +67,24 @@ def check_launcher(image: bytes, expected: LauncherHash | None) -> None:
 
 def cpu_mismatch(image: bytes, cpu: str) -> str | None:
     """A clause about the file, unless it is for `cpu`, which is named as by `uname -m`."""
-    machine = Elf(image).machine
+    with _opened(image) as elf:
+        machine = elf.header.machine
     if cpu not in _CPUS.values() or _CPUS.get(machine) == cpu:
         return None
     return f"it is for another CPU type ({_CPUS.get(machine, f'number {machine}')}, not {cpu})"
+
+
+@contextmanager
+def _opened(image: bytes) -> Iterator[Elf]:
+    try:
+        elf = Elf(image)
+        # The checks read every section, so first see that their number and sizes do not lie.
+        elf.starting_with(b"")
+        if len(elf.section_headers) > _MAX_SECTIONS:
+            raise ValueError("its section table is corrupt")
+        yield elf
+    except Unreadable as fault:
+        raise ValueError(str(fault)) from None
 
 
 def _loaded_sections(elf: Elf) -> list[Section]:
@@ -79,7 +94,7 @@ def _loaded_sections(elf: Elf) -> list[Section]:
 
 def _loaded_facts(elf: Elf) -> Iterator[object]:
     """Manifests hold the hash of these, so their order and spelling are part of the format."""
-    yield elf.image[:24]
+    yield elf.source.head(24)
     yield sorted(_dynamic_entries(elf))
     yield list(_needed_versions(elf))
     for symbol in elf.symbols(dynamic=True):
@@ -146,7 +161,7 @@ def _check_segments(elf: Elf) -> None:
     loads = [segment for segment in segments if segment.kind == _PT_LOAD]
     dynamic = [segment for segment in segments if segment.kind == _PT_DYNAMIC]
     is_sound = (
-        elf.kind == _SHARED_LIBRARY
+        elf.header.kind == SHARED_LIBRARY
         and [segment.address for segment in dynamic] == [elf.section(".dynamic").address]
         and all(a.address + a.size <= b.address for a, b in itertools.pairwise(loads))
         and all(_is_sound(segment, loads, elf) for segment in segments)
@@ -164,7 +179,7 @@ def _is_sound(segment: Segment, loads: list[Segment], elf: Elf) -> bool:
     if segment.kind == _PT_LOAD:
         return (
             segment.file_size <= segment.size < _MAX_SEGMENT_BYTES
-            and segment.offset + segment.file_size <= len(elf.image)
+            and segment.offset + segment.file_size <= elf.source.size
             and segment.alignment.bit_count() == 1
             and segment.alignment < _MAX_SEGMENT_BYTES
             and (start - segment.offset) % _PAGE == 0

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from evoformer.audit.reader import cubin
+from evoformer._binary import cubin
 from evoformer.audit.reader.sources import Memory
 from tests.audit.made_up import growing
 from tests.audit.outcome import Outcome

@@ -87,7 +87,7 @@ def test_the_answer_does_not_depend_on_what_fits_in_memory(
 ):
     for constant in "_LOOK_BACK", "_HELD_IN_MEMORY", "_WORTH_A_RESTART":
         monkeypatch.setattr(streams, constant, 100)
-    monkeypatch.setattr(limits, "_MAX_CACHED_BYTES", 0)
+    monkeypatch.setattr("evoformer._binary.limits._MAX_CACHED_BYTES", 0)
     write_tree(tmp_path, {name: PACKERS[name](tree)})
     assert answer(tmp_path / name) == unpacked
 
@@ -209,7 +209,7 @@ def test_nesting_is_limited(audit, pack):
 @pytest.mark.parametrize("name", ["a.tar.zst", "a.conda", "a.sif", "oci.tar"])
 def test_expansion_is_limited(audit, tmp_path, monkeypatch, name):
     bomb = write_tree(tmp_path / "t", {"a.so": elf([(b".rodata", bytes(8 << 20))])})
-    monkeypatch.setattr(limits, "_FREE_EXPANSION", 0)
+    monkeypatch.setattr("evoformer._binary.limits._FREE_EXPANSION", 0)
     (finding,) = audit(PACKERS[name](bomb), name=name).findings
     assert "expand past the limit" in finding["message"]
 

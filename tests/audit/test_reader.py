@@ -6,8 +6,8 @@ import zipfile
 
 import pytest
 
+from evoformer._binary.cubin import skim_cubin
 from evoformer.audit.reader import limits
-from evoformer.audit.reader.cubin import skim_cubin
 from evoformer.audit.reader.sources import Inflated
 from tests.audit.made_up import (
     cubin,
@@ -50,7 +50,7 @@ def test_a_linked_cubin_never_misleads_the_short_read(count):
 
 def test_a_large_library_is_skimmed_but_its_chain_of_blocks_is_checked(audit, monkeypatch):
     monkeypatch.setattr("evoformer.audit.reader.fatbin._SKIM_FROM_BYTES", 0)
-    monkeypatch.delattr("evoformer.audit.reader.cubin.read_cubin")
+    monkeypatch.delattr("evoformer._binary.cubin.read_cubin")
     image = entry("sm_80", LARGE, "zstd")
     assert audit(fatbin(image)).images() == [("sm_80", ["j", "k"])]
     blanked = image[:80].ljust(len(image), b"\0")
@@ -164,7 +164,7 @@ def test_a_wheel_whose_directory_lies_is_unknown(audit, offset, cause):
 
 
 def test_expansion_is_limited(audit, monkeypatch):
-    monkeypatch.setattr(limits, "_FREE_EXPANSION", 0)
+    monkeypatch.setattr("evoformer._binary.limits._FREE_EXPANSION", 0)
     bomb = wheel({"a.so": elf([(b".rodata", bytes(10 << 20))])})
     assert "expand past the limit" in audit(bomb).finding("unknown")["message"]
 

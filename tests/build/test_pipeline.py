@@ -171,7 +171,7 @@ def test_reading_back_refuses_a_cubin_that_is_cut_short_or_for_another_gpu(tree)
     old.write_bytes(new.read_bytes())
     new.write_bytes(new.read_bytes()[:200])
     device = find_device_compiler()
-    with pytest.raises(BuildError, match=r"(?s)holds code for 8.0.*cut short"):
+    with pytest.raises(BuildError, match=r"(?s)holds code for 8.0.*cut off"):
         read_modules(make_plan(parse_targets("7.0;8.0"), device), device.version, tree / "work")
 
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from evoformer._elf import Elf
+from evoformer._binary.elf import Elf
 from evoformer.build import families
 from evoformer.cli import main
 from tests.audit.made_up import wheel

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from evoformer._elf import Elf
+from evoformer._binary.elf import Elf
 from evoformer.build import families
 from evoformer.runtime.launcher_file import LauncherHash, check_launcher, hash_launcher
 from tests.standin.compiler import compile_cached

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from evoformer._elf import Elf
+from evoformer._binary.elf import Elf
 from evoformer.errors import InstallationError
 from evoformer.runtime.manifest import (
     load_manifest,

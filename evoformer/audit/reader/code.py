@@ -2,13 +2,14 @@
 
 import os
 
+from evoformer._binary import elf
+from evoformer._binary.cubin import read_cubin
+from evoformer._binary.ptx import read_ptx
 from evoformer.audit.inventory import Binary, Inventory
-from evoformer.audit.reader import compilers, elf
-from evoformer.audit.reader.cubin import read_cubin
+from evoformer.audit.reader import compilers
 from evoformer.audit.reader.fatbin import read_fatbins
 from evoformer.audit.reader.formats import Format
 from evoformer.audit.reader.host import read_host
-from evoformer.audit.reader.ptx import read_ptx
 from evoformer.audit.reader.sources import Source
 
 
@@ -21,8 +22,8 @@ def read_code(kind: Format, source: Source, binary: Binary, inventory: Inventory
     elif (header := elf.read_header(source)).machine == elf.CUDA_MACHINE:
         binary.fatbins.append([read_cubin(source)])
     elif header.is_64_bit_little_endian and header.kind != elf.CORE_DUMP:
-        file = elf.ElfFile(source, header)
-        read_host(file, header, binary)
+        file = elf.Elf(source, header)
+        read_host(file, binary)
         if compiler := compilers.find_compiler(file, binary.path, binary.package):
             if os.path.basename(os.path.dirname(binary.path)) != "stubs":  # only for the linker
                 inventory.compilers.append(compiler)

@@ -4,9 +4,9 @@ import os
 import re
 from collections.abc import Iterator
 
+from evoformer._binary.elf import Elf
 from evoformer.archs.gpus import Version
 from evoformer.audit.inventory import RuntimeCompiler
-from evoformer.audit.reader.elf import ElfFile
 from evoformer.audit.reader.sources import Source
 
 # auditwheel adds a hash to the name of a library that it bundles.
@@ -17,7 +17,7 @@ _SHARED_SONAME = Version(11, 2)  # every NVRTC from 11.2 to 11.8 goes by it
 _CHUNK, _OVERLAP = 4 << 20, 64
 
 
-def find_compiler(file: ElfFile, path: str, package: str) -> RuntimeCompiler | None:
+def find_compiler(file: Elf, path: str, package: str) -> RuntimeCompiler | None:
     """The compiler that this file is."""
     name = os.path.basename(path)
     nvrtc = _NVRTC_NAME.fullmatch(os.fsencode(name))
@@ -32,7 +32,7 @@ def find_compiler(file: ElfFile, path: str, package: str) -> RuntimeCompiler | N
     return RuntimeCompiler(path, package, "NVRTC" if nvrtc else "ptxas", major, version)
 
 
-def find_use(file: ElfFile, path: str, package: str) -> RuntimeCompiler | None:
+def find_use(file: Elf, path: str, package: str) -> RuntimeCompiler | None:
     """The NVRTC that this file links, or names to dlopen."""
     versions, names_function, can_load = set[bytes](), False, False
     for section in b".dynstr\0", b".rodata\0":

@@ -4,13 +4,13 @@ import struct
 from collections.abc import Iterator
 from dataclasses import replace
 
+from evoformer._binary.cubin import read_cubin, skim_cubin
+from evoformer._binary.ptx import read_ptx
 from evoformer.archs.gpus import Version
 from evoformer.archs.targets import Target
 from evoformer.audit.inventory import Fatbin, Image
 from evoformer.audit.reader.compression import LZ4, ZSTD, decompress
-from evoformer.audit.reader.cubin import read_cubin, skim_cubin
 from evoformer.audit.reader.limits import Unreadable, check_count, check_size
-from evoformer.audit.reader.ptx import read_ptx
 from evoformer.audit.reader.sources import Memory, Source, Window
 
 MAGIC = struct.pack("<I", 0xBA55ED50)

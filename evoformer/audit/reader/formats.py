@@ -4,7 +4,8 @@ import enum
 import os
 import re
 
-from evoformer.audit.reader import archives, elf, fatbin, ptx, sif, squashfs, tar
+from evoformer._binary import elf, ptx
+from evoformer.audit.reader import archives, fatbin, sif, squashfs, tar
 from evoformer.audit.reader.limits import Unreadable
 from evoformer.audit.reader.sources import Source
 

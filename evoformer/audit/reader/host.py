@@ -3,16 +3,16 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 
+from evoformer._binary import elf
+from evoformer._binary.limits import MAX_NAME_BYTES, Unreadable
+from evoformer._binary.sources import Source
 from evoformer.audit.inventory import Binary, Fatbin, kernels_of
-from evoformer.audit.reader import elf
 from evoformer.audit.reader.fatbin import read_fatbins
-from evoformer.audit.reader.limits import MAX_NAME_BYTES, Unreadable
-from evoformer.audit.reader.sources import Source
 
 _CHUNK = 4 << 20
 
 
-def read_host(file: elf.ElfFile, header: elf.Header, binary: Binary) -> None:
+def read_host(file: elf.Elf, binary: Binary) -> None:
     """Fills in `binary`. Raises Unreadable only if the file as a whole cannot be read."""
     linked = file.starting_with(b".nv_fatbin\0")
     # Relocatable code is still in a library once it has been linked, but is not what loads.
@@ -23,11 +23,11 @@ def read_host(file: elf.ElfFile, header: elf.Header, binary: Binary) -> None:
                 binary.fatbins.append(fatbin)
         except Unreadable as fault:
             binary.faults.append(str(fault))
-    if linked and _registers_its_kernels(file, header):
+    if linked and _registers_its_kernels(file):
         binary.unregistered = _unregistered(file, binary.fatbins)
 
 
-def _unregistered(file: elf.ElfFile, fatbins: list[Fatbin]) -> frozenset[str]:
+def _unregistered(file: elf.Elf, fatbins: list[Fatbin]) -> frozenset[str]:
     """The host names exactly the kernels of one slice: that of the last -gencode.
 
     So only a fatbin whose slices differ can have the fault. If no slice has all its names in the
@@ -49,11 +49,11 @@ def _unregistered(file: elf.ElfFile, fatbins: list[Fatbin]) -> frozenset[str]:
     return absent & kernels_of(registered_by_nvcc)
 
 
-def _registers_its_kernels(file: elf.ElfFile, header: elf.Header) -> bool:
+def _registers_its_kernels(file: elf.Elf) -> bool:
     """Whether nvcc wrote start-up code here that must name each kernel to the CUDA runtime."""
     if not file.starting_with(b".nvFatBinSegment\0"):
         return False
-    if header.kind != elf.OBJECT_FILE:
+    if file.header.kind != elf.OBJECT_FILE:
         return True
     # The output of `nvcc -dlink` holds kernels that other object files register.
     tables = file.starting_with(b".strtab\0")

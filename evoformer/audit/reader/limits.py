@@ -1,25 +1,19 @@
-"""What bounds the time and memory that a corrupt file can cost. docs/formats.md lists them."""
+"""What bounds the cost of a corrupt archive, beside the limits on any file. See docs/formats.md."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-MAX_READ_BYTES = 1 << 30  # one image, table or manifest, once decompressed
+from evoformer._binary.limits import Budget as Budget
+from evoformer._binary.limits import Unreadable as Unreadable
+from evoformer._binary.limits import check_count as check_count
+from evoformer._binary.limits import check_size as check_size
+
 MAX_NESTING = 3  # archives within archives
 MAX_FOLDER_DEPTH = 200  # a tar file in Python's own tests goes past 100
-MAX_ENTRIES = 1_000_000  # sections of an ELF file, members of an archive, images of a section
-MAX_NAME_BYTES = 1 << 16
 MAX_LISTING_BYTES = 128 << 20  # the names in one archive, together
 MAX_CONTAINER_IMAGES = 256  # in one archive; also the layers of one
 MAX_JSON_BYTES = 16 << 20
 MAX_SILENT_SECONDS = 300  # of unsquashfs
-
-_FREE_EXPANSION = 1 << 30
-_MAX_EXPANSION_RATIO = 100
-_MAX_CACHED_BYTES = 128 << 20
-
-
-class Unreadable(Exception):
-    """The message is a clause about the file, such as "it is cut off"."""
 
 
 @contextmanager
@@ -29,35 +23,6 @@ def within_memory() -> Iterator[None]:
         yield
     except MemoryError:
         raise Unreadable("it needs more memory than this process may use (`ulimit -v`)") from None
-
-
-class Budget:
-    """How much one file on disk may be decompressed to, over all its nested parts."""
-
-    def __init__(self, file_size: int) -> None:
-        self._limit = _FREE_EXPANSION + _MAX_EXPANSION_RATIO * file_size
-        self._spent = self._cached = 0
-
-    def spend(self, size: int) -> None:
-        if self._spent + size > self._limit:
-            raise Unreadable(f"it claims to expand past the limit of {self._limit:,} bytes")
-        self._spent += size
-
-    def may_cache(self, size: int) -> bool:
-        """Whether a member may stay in memory, to save decompressing its archive again."""
-        fits = self._cached + size <= _MAX_CACHED_BYTES
-        self._cached += size * fits
-        return fits
-
-
-def check_size(size: int) -> None:
-    if size > MAX_READ_BYTES:
-        raise Unreadable(f"it claims a part of {size:,} bytes; the limit is {MAX_READ_BYTES:,}")
-
-
-def check_count(count: int, things: str, limit: int = MAX_ENTRIES) -> None:
-    if count > limit:
-        raise Unreadable(f"it claims more than the limit of {limit:,} {things}")
 
 
 def check_nesting(depth: int) -> None:

@@ -9,13 +9,12 @@ from collections import defaultdict
 from collections.abc import Container, Mapping
 from pathlib import Path
 
+from evoformer._binary.cubin import read_cubin
+from evoformer._binary.ptx import read_ptx
 from evoformer.archs.targets import Target
 from evoformer.audit import contents
 from evoformer.audit.inventory import Binary, Fatbin, Image, OwnModules
-from evoformer.audit.reader import elf
-from evoformer.audit.reader.cubin import read_cubin
 from evoformer.audit.reader.limits import Unreadable, within_memory
-from evoformer.audit.reader.ptx import read_ptx
 from evoformer.audit.reader.sources import Memory, Opener
 from evoformer.build import families
 from evoformer.errors import InstallationError
@@ -32,7 +31,6 @@ _INSTALLED_AT = "/evoformer/_native"
 _NOT_A_FILE = "it is not a regular file"
 _SIGNATURE = b'"abi_hash"'  # the first key of a manifest; other programs use the same file name
 _SIGNATURE_WITHIN = 4096
-_MAX_LAUNCHER_SECTIONS = 100
 _PLATFORM_TAG = re.compile(rb"^Tag: \S*linux(?:_\d+_\d+|\d*)_(\w+)", re.MULTILINE)
 
 
@@ -101,12 +99,6 @@ class OwnFolder:
             return None  # modules that were built apart, to be merged later
         try:
             image = self._bytes(LAUNCHER_NAME)
-            # check_launcher reads every section, so first see that their sizes do not lie.
-            library = Memory(image)
-            table = elf.ElfFile(library, elf.read_header(library))
-            table.starting_with(b"")
-            if len(table.sections) > _MAX_LAUNCHER_SECTIONS:
-                raise Unreadable("its section table is corrupt")
             if mismatch := cpu_mismatch(image, self._intended_cpu()):
                 raise Unreadable(mismatch)
             check_launcher(image, manifest.launcher_hash)

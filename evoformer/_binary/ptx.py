@@ -1,17 +1,21 @@
-"""Reads a PTX text's target, ISA version and kernels."""
+"""Reads a PTX text's target, ISA version, kernels and constants."""
 
 import re
 import sys
 
+from evoformer._binary.image import Image
+from evoformer._binary.limits import Unreadable
 from evoformer.archs.gpus import Version
 from evoformer.archs.targets import Target
-from evoformer.audit.inventory import Image
-from evoformer.audit.reader.limits import Unreadable
 
 _COMMENT = re.compile(rb"/(?:/[^\n]*|\*.*?(?:\*/|\Z))", re.DOTALL)
 _STRING = re.compile(rb'"[^"\n]*"')
 _HEAD = re.compile(rb"\s*\.version\s+(\d\d?)\.(\d\d?)\s+\.target\s+(?:sm|compute)_(\d{2,3})([af]?)")
 _ENTRY = re.compile(rb"\.entry\s+([\w$%]+)[^{;]*([{;]?)")
+_CONSTANT = re.compile(rb"\.global\s[^;\n]*\.u32\s+(\w+)(?:\s*=\s*(\d+))?;")
+_GLOBAL_WRITE = re.compile(
+    rb"\b(?:st|red|atom)\.(?![\w.:]*\b(?:param|local|shared)\b)|\bcp\.[\w.]*bulk|\bcall\b"
+)
 
 # ISA N.x came with CUDA (N + 4).x, except for these.
 _FIRST_CUDA = {
@@ -32,7 +36,7 @@ def looks_like_ptx(start: bytes) -> bool:
 
 
 def read_ptx(data: bytes) -> Image:
-    text = _COMMENT.sub(b" ", _STRING.sub(b" ", data))
+    text = _code(data)
     head = _HEAD.match(text)
     if not head:
         raise Unreadable("it does not start with the .version and .target of PTX")
@@ -45,3 +49,19 @@ def read_ptx(data: bytes) -> Image:
         _FIRST_CUDA.get(isa, Version(isa.major + 4, isa.minor)),
         {sys.intern(name.decode()): 0 for name, end in entries if end == b"{"},
     )
+
+
+def read_constants(data: bytes) -> dict[str, int]:
+    """The value that each 32-bit global starts with."""
+    return {name.decode(): int(value or 0) for name, value in _CONSTANT.findall(_code(data))}
+
+
+def kernels_that_write(data: bytes) -> set[str]:
+    """Those that may write to global memory. One that an #if or the optimiser emptied does not."""
+    _, *parts = _ENTRY.split(_code(data))
+    bodies = zip(parts[::3], parts[2::3], strict=True)
+    return {name.decode() for name, body in bodies if _GLOBAL_WRITE.search(body)}
+
+
+def _code(data: bytes) -> bytes:
+    return _COMMENT.sub(b" ", _STRING.sub(b" ", data))

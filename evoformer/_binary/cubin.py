@@ -1,20 +1,18 @@
-"""Reads a cubin's target, compiler and kernels."""
+"""Reads a cubin's target, compiler, kernels and constants."""
 
 import contextlib
 import re
-import struct
 import sys
 from collections.abc import Iterator
 from itertools import compress, islice
 
+from evoformer._binary import elf
+from evoformer._binary.image import Image
+from evoformer._binary.limits import MAX_NAME_BYTES, Unreadable
+from evoformer._binary.sources import Memory, Source
 from evoformer.archs.gpus import Version
 from evoformer.archs.targets import Target
-from evoformer.audit.inventory import Image
-from evoformer.audit.reader import elf
-from evoformer.audit.reader.limits import MAX_NAME_BYTES, Unreadable
-from evoformer.audit.reader.sources import Memory, Source
 
-_SYMBOL = struct.Struct("<IBxH8xQ")  # name, type and binding, section, size
 _FUNCTION = 2
 _NAME_TOP_BYTE, _OTHER_AT = 3, 5  # offsets in a symbol
 _ENTRY_POINT_BIT = bytes(other & 0x10 for other in range(256))  # marks a kernel
@@ -31,9 +29,9 @@ _CONSTANTS = b"\0.nv.constant0."
 
 def read_cubin(source: Source) -> Image:
     header = _read_header(source)
-    file = elf.ElfFile(source, header)
-    table = next((s for s in file.sections if s.kind == elf.SYMBOL_TABLE), None)
-    if table is None or table.size % _SYMBOL.size:
+    file = elf.Elf(source, header)
+    table = next((s for s in file.section_headers if s.kind == elf.SYMBOL_TABLE), None)
+    if table is None or table.size % elf.SYMBOL.size:
         raise Unreadable("its symbol table is missing or corrupt")
     names = file.contents(file.at(table.link)).whole()
     kernels = _kernels(file.contents(table).whole(), names, 0, len(names), whole_names=False)
@@ -41,6 +39,18 @@ def read_cubin(source: Source) -> Image:
         raise Unreadable("it is corrupt: it names kernels that have no code")
     notes = file.starting_with(b".note.nv.tkinfo\0")
     return _image(header, notes[0].head(_NOTE_BYTES) if notes else b"", kernels)
+
+
+def read_constants(source: Source) -> dict[str, int]:
+    """The value that each 32-bit global starts with."""
+    file = elf.Elf(source, _read_header(source))
+    return {
+        symbol.name: int.from_bytes(
+            file.sections[symbol.section].data[symbol.value : symbol.value + 4], "little"
+        )
+        for symbol in file.symbols()
+        if symbol.size == 4 and 0 < symbol.section < len(file.sections)
+    }
 
 
 class _Start:
@@ -86,8 +96,8 @@ def _read_start(start: _Start, size: int) -> Image | None:
     if header.tables_end() > size or not data.startswith(_STRING_TABLE_START, elf.HEADER.size):
         return None
     names_at = start.find(_STRING_TABLE_START, elf.HEADER.size + 1)
-    names_end = start.find(bytes(_SYMBOL.size), names_at) + 1  # up to the null symbol
-    start.grow_to(names_end + 2 * _SYMBOL.size)
+    names_end = start.find(bytes(elf.SYMBOL.size), names_at) + 1  # up to the null symbol
+    start.grow_to(names_end + 2 * elf.SYMBOL.size)
     if not (first_symbol := _NOT_ZERO.search(data, names_end)):
         return None
     symbols_at = first_symbol.start() & ~7
@@ -99,9 +109,10 @@ def _read_start(start: _Start, size: int) -> Image | None:
         if not _RELEASE.match(note):
             return None
     # No name lies 16 MB into the table, so the first entry that says so is past its end.
-    while not (past_end := _NOT_ZERO.search(data[symbols_at + _NAME_TOP_BYTE :: _SYMBOL.size])):
+    top_bytes = slice(symbols_at + _NAME_TOP_BYTE, None, elf.SYMBOL.size)
+    while not (past_end := _NOT_ZERO.search(data[top_bytes])):
         start.grow_to(len(data) + 1)
-    table = data[symbols_at : symbols_at + past_end.start() * _SYMBOL.size]
+    table = data[symbols_at : symbols_at + past_end.start() * elf.SYMBOL.size]
     try:
         kernels = _kernels(table, data, names_at, names_end, whole_names=True)
     except Unreadable:  # as when a linker has put other strings first, and every offset is wrong
@@ -126,10 +137,10 @@ def _kernels(
 ) -> dict[str, int]:
     """The names are in data[start:end]. `whole_names` refuses one that is another's tail."""
     # Most symbols are no kernel, and are never unpacked.
-    is_entry_point = table[_OTHER_AT :: _SYMBOL.size].translate(_ENTRY_POINT_BIT)
+    is_entry_point = table[_OTHER_AT :: elf.SYMBOL.size].translate(_ENTRY_POINT_BIT)
     kernels, room = {}, 2 * (end - start)
-    for offset in compress(range(0, len(table), _SYMBOL.size), is_entry_point):
-        first, kind, section, size = _SYMBOL.unpack_from(table, offset)
+    for offset in compress(range(0, len(table), elf.SYMBOL.size), is_entry_point):
+        first, kind, _, section, _, size = elf.SYMBOL.unpack_from(table, offset)
         if kind & 15 == _FUNCTION and section:
             first += start
             length = data.find(0, first, end) - first
