@@ -16,6 +16,10 @@ STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "_star
 _said: set[str] = set()
 
 
+class OwnFinder:
+    """Marks the hook on sys.meta_path, so that a search for a real library can pass over it."""
+
+
 def requested_libraries() -> list[str]:
     value = os.environ.get(VARIABLE, "")
     # Module files join values with colons.

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from evoformer.compat import STARTUP_FOLDER, requested_libraries, say_once
+from evoformer.compat import STARTUP_FOLDER, OwnFinder, requested_libraries, say_once
 from evoformer.errors import EvoformerError
 
 TYPE_CHECKING = False
@@ -20,7 +20,7 @@ _LIBRARY_OF_PACKAGE = {
 _CHECK_FOR_CUTLASS = ("protenix", "intellifold")
 
 
-class Finder:
+class Finder(OwnFinder):
     def __init__(self) -> None:
         self._libraries: list[str] = []
         self._refusal: str | None = None

@@ -7,7 +7,7 @@ from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import Any
 
-from evoformer.compat.hook import Finder
+from evoformer.compat import OwnFinder
 
 Change = Callable[[ModuleType], None]
 
@@ -17,7 +17,7 @@ _IMPORT_MACHINERY = ("evoformer.compat.", "importlib", "_frozen_importlib")
 def real(name: str, path: Sequence[str] | None = None) -> ModuleSpec | None:
     """What Python would find without the hook. A bare folder of that name is not the library."""
     for finder in sys.meta_path:
-        is_other = hasattr(finder, "find_spec") and not isinstance(finder, Finder)
+        is_other = hasattr(finder, "find_spec") and not isinstance(finder, OwnFinder)
         if is_other and (spec := finder.find_spec(name, path)):
             return spec if spec.origin else None
     return None
