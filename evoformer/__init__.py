@@ -5,6 +5,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from evoformer._ops.api import DS4Sci_EvoformerAttention, attention, triangle_attention
 
+__version__ = "0.1.0"  # the one source: hatchling and ci/release read it here
 __all__ = ["DS4Sci_EvoformerAttention", "attention", "triangle_attention"]
 
 

@@ -54,7 +54,7 @@ def _run(matrix: Matrix, arguments: argparse.Namespace) -> None:
 
 def _plan(matrix: Matrix, tag: str | None) -> None:
     if tag and tag != (expected := f"v{project_version()}"):
-        raise ReleaseError(f"The tag is {tag}, but pyproject.toml makes it {expected}. Mend one.")
+        raise ReleaseError(f"The tag is {tag}, but __version__ makes it {expected}. Mend one.")
     modules = [{"target": target, "job": job_name(target)} for target in matrix.targets]
     wheels = [{"cpu": name, "runner": cpu.runner} for name, cpu in matrix.cpus.items()]
     print(f"modules={json.dumps(modules)}\nwheels={json.dumps(wheels)}")

@@ -4,6 +4,8 @@ import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
+from evoformer import __version__
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -55,4 +57,4 @@ def load_matrix() -> Matrix:
 
 
 def project_version() -> str:
-    return str(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"])
+    return __version__

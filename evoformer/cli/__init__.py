@@ -13,6 +13,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from evoformer import __version__
 from evoformer.cli import audit, build, doctor, run, status, streams, survey, targets
 from evoformer.errors import EvoformerError
 
@@ -48,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parse(argv: Sequence[str] | None, arguments: argparse.Namespace) -> None:
-    # argparse would hide a failure to write its help.
+    # argparse would hide a failure to write its help or the version.
     help_text = io.StringIO()
     try:
         with contextlib.redirect_stdout(help_text):
@@ -87,6 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="evoformer", description="Evoformer attention for every GPU in a cluster."
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
         module.add_arguments(

@@ -18,6 +18,7 @@ COMMANDS = {
     "doctor": "doctor",
     "build": "build --archs 8.0 --out {0}/out --build-dir {0}/work",
     "help": "audit --help",
+    "version": "--version",
     "run": "run true",
 }
 

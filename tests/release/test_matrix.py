@@ -159,7 +159,7 @@ def test_the_plan_has_a_job_for_each_target_and_cpu_type(capsys):
 @pytest.mark.parametrize(
     ("arguments", "engine", "message"),
     [
-        (["plan", "--tag", "v99"], "podman", "The tag is v99, but pyproject.toml makes it"),
+        (["plan", "--tag", "v99"], "podman", "The tag is v99, but __version__ makes it"),
         (["--archs", "8.5"], "podman", "'8.5' is no GPU"),
         (["--archs", ""], "podman", "names no GPU"),
         (["--url", "example/folder"], "podman", "is not a URL"),
