@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from evoformer._ops.op import UnitSource
+from evoformer._ops.registry import UNITS
 from evoformer.archs.gpus import GPUS
 from evoformer.archs.targets import Target
-from evoformer.build import families
 from evoformer.build.plan import ModulePlan, make_plan
 from evoformer.build.toolchain import DeviceCompiler
 from evoformer.errors import BuildError
@@ -43,21 +44,19 @@ def sample(plan: list[ModulePlan]) -> list[ModulePlan]:
     ]
 
 
-def _traits(module: ModulePlan, unit: families.UnitSource) -> set[tuple[object, ...]]:
-    """What picks a source's code: the target, the width, and the other defines taken together."""
+def _traits(module: ModulePlan, unit: UnitSource) -> set[tuple[object, ...]]:
+    """What picks a source's code: the target, the family's widths, and its other defines."""
     defines = dict(define.partition("=")[::2] for define in unit.defines)
     defines.pop("EVO_UNIT", None)
     width = defines.pop("EVO_WIDTH", None)
     # NVRTC holds a second, newer optimiser for Blackwell and later.
     code = (unit.source, module.arch.capability.major >= 10)
-    return {(code, module.arch), (code, width), (code, frozenset(defines.items()))}
+    return {(code, module.arch), (code, module.family, width), (code, frozenset(defines.items()))}
 
 
-def _first_unit(source: str) -> tuple[str, families.UnitSource]:
-    for family, units in families.UNITS.items():
+def _first_unit(source: str) -> tuple[str, UnitSource]:
+    for family, units in UNITS.items():
         for unit in units:
             if unit.source == source:
                 return family, unit
-    raise BuildError(
-        f"No unit compiles csrc/{source}. List it in evoformer/build/families.py, or delete it."
-    )
+    raise BuildError(f"No unit compiles csrc/{source}. List it in its op's units.py, or delete it.")

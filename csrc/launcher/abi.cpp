@@ -1,58 +1,49 @@
-// What the launcher was built to, for the Python side to compare with its own idea.
-#include "include/evoformer.h"
+// The facts of the part of the ABI that all ops share.
+#include "common/types.h"
+#include "launcher/facts.h"
 
-#define CONSTANT(name) {#name, name}
-#define STRUCT(type) {"sizeof(" #type ")", sizeof(type)}
-#define FIELD(type, field)                                      \
-  {"offsetof(" #type ", " #field ")", offsetof(type, field)}, { \
-    "sizeof(" #type "::" #field ")", sizeof(type::field)        \
-  }
-
+namespace evo::abi {
 namespace {
+
+static_assert(static_cast<int>(Type::i32) == EVO_I32, "Type must mirror evo_type");
+
+using Error = evo_error;
+using Unit = evo_unit;
+using Kernel = evo_kernel;
+using Plan = evo_plan;
+using Call = evo_call;
+using Device = evo_device;
 
 // clang-format off
 const evo_fact kFacts[] = {
-    CONSTANT(EVO_OK), CONSTANT(EVO_NO_DRIVER), CONSTANT(EVO_DRIVER_ERROR), CONSTANT(EVO_BAD_MODULE),
-    CONSTANT(EVO_BAD_PROBLEM),
-    CONSTANT(EVO_GENERIC), CONSTANT(EVO_SM70), CONSTANT(EVO_SM75), CONSTANT(EVO_SM80),
-    CONSTANT(EVO_SM90),
-    CONSTANT(EVO_ABSENT), CONSTANT(EVO_F16), CONSTANT(EVO_BF16), CONSTANT(EVO_F32),
-    CONSTANT(EVO_F64), CONSTANT(EVO_BOOL), CONSTANT(EVO_LENGTHS),
-    CONSTANT(EVO_BACKWARD), CONSTANT(EVO_ALIGNED), CONSTANT(EVO_BIAS_PER_ROW),
-    CONSTANT(EVO_ALLOW_TF32), CONSTANT(EVO_DETERMINISTIC), CONSTANT(EVO_EXACT_MAXIMUM),
+    EVO_CONSTANT(EVO_OK), EVO_CONSTANT(EVO_NO_DRIVER), EVO_CONSTANT(EVO_DRIVER_ERROR),
+    EVO_CONSTANT(EVO_BAD_MODULE), EVO_CONSTANT(EVO_BAD_PROBLEM),
+    EVO_CONSTANT(EVO_ABSENT), EVO_CONSTANT(EVO_F16), EVO_CONSTANT(EVO_BF16), EVO_CONSTANT(EVO_F32),
+    EVO_CONSTANT(EVO_F64), EVO_CONSTANT(EVO_BOOL), EVO_CONSTANT(EVO_I32),
+    EVO_CONSTANT(EVO_BACKWARD), EVO_CONSTANT(EVO_ALIGNED), EVO_CONSTANT(EVO_ALLOW_TF32),
+    EVO_CONSTANT(EVO_DETERMINISTIC),
 
-    STRUCT(evo_error), FIELD(evo_error, driver_code), FIELD(evo_error, message),
+    {"EVO_MMA_M8N8K4", kMmaM8N8K4}, {"EVO_MMA_M16N8K8", kMmaM16N8K8},
+    {"EVO_MMA_M16N8K16", kMmaM16N8K16}, {"EVO_MMA_TF32", kMmaTf32}, {"EVO_CP_ASYNC", kCpAsync},
+    {"EVO_LARGE_SHARED", kLargeShared}, {"EVO_WGMMA", kWgmma}, {"EVO_TMA", kTma},
+    {"EVO_DEPENDENT_LAUNCH", kDependentLaunch},
 
-    STRUCT(evo_strides), FIELD(evo_strides, batch), FIELD(evo_strides, row),
-    FIELD(evo_strides, head), FIELD(evo_strides, token), FIELD(evo_strides, last),
+    EVO_STRUCT(Error), EVO_FIELD(Error, driver_code), EVO_FIELD(Error, message),
+    EVO_STRUCT(Unit), EVO_FIELD(Unit, opaque),
+    EVO_STRUCT(Kernel), EVO_FIELD(Kernel, unit), EVO_FIELD(Kernel, name),
+    EVO_FIELD(Kernel, shared_bytes),
+    EVO_STRUCT(Plan), EVO_FIELD(Plan, workspace_bytes), EVO_FIELD(Plan, kernels),
+    EVO_FIELD(Plan, opaque),
+    EVO_STRUCT(Call), EVO_FIELD(Call, plan), EVO_FIELD(Call, stream), EVO_FIELD(Call, workspace),
+    EVO_STRUCT(Device), EVO_FIELD(Device, major), EVO_FIELD(Device, minor), EVO_FIELD(Device, name),
 
-    STRUCT(evo_problem), FIELD(evo_problem, batch), FIELD(evo_problem, rows),
-    FIELD(evo_problem, heads), FIELD(evo_problem, queries), FIELD(evo_problem, keys),
-    FIELD(evo_problem, width), FIELD(evo_problem, type), FIELD(evo_problem, mask_type),
-    FIELD(evo_problem, bias_type), FIELD(evo_problem, dbias_type), FIELD(evo_problem, flags),
-    FIELD(evo_problem, scale), FIELD(evo_problem, q), FIELD(evo_problem, k), FIELD(evo_problem, v),
-    FIELD(evo_problem, out), FIELD(evo_problem, mask), FIELD(evo_problem, bias),
-    FIELD(evo_problem, dout), FIELD(evo_problem, dq), FIELD(evo_problem, dk),
-    FIELD(evo_problem, dv), FIELD(evo_problem, dbias),
-
-    STRUCT(evo_plan), FIELD(evo_plan, unit), FIELD(evo_plan, workspace_bytes),
-
-    STRUCT(evo_unit), FIELD(evo_unit, opaque),
-
-    STRUCT(evo_device), FIELD(evo_device, major), FIELD(evo_device, minor), FIELD(evo_device, name),
-
-    STRUCT(evo_call), FIELD(evo_call, problem), FIELD(evo_call, staging), FIELD(evo_call, unit),
-    FIELD(evo_call, stream), FIELD(evo_call, workspace), FIELD(evo_call, q), FIELD(evo_call, k),
-    FIELD(evo_call, v), FIELD(evo_call, mask), FIELD(evo_call, bias), FIELD(evo_call, out),
-    FIELD(evo_call, statistics), FIELD(evo_call, dout), FIELD(evo_call, dq), FIELD(evo_call, dk),
-    FIELD(evo_call, dv), FIELD(evo_call, dbias), FIELD(evo_call, dmask),
-
-    {nullptr, 0},
+    EVO_END_OF_FACTS,
 };
 // clang-format on
 
 }  // namespace
+}  // namespace evo::abi
 
-const evo_fact* evo_abi_facts(void) { return kFacts; }
+const evo_fact* evo_abi_facts(void) { return evo::abi::kFacts; }
 
 const char* evo_abi_hash(void) { return EVO_ABI_HASH; }

@@ -41,7 +41,6 @@ void open_once() {
   EVO_RESOLVE(cuCtxGetDevice);
   EVO_RESOLVE(cuThreadExchangeStreamCaptureMode);
   EVO_RESOLVE(cuModuleLoadDataEx);
-  EVO_RESOLVE(cuModuleUnload);
   EVO_RESOLVE(cuModuleGetFunction);
   EVO_RESOLVE(cuFuncSetAttribute);
   EVO_RESOLVE(cuLaunchKernelEx);

@@ -36,7 +36,6 @@ struct Driver {
   Result (*cuThreadExchangeStreamCaptureMode)(int* mode);
   Result (*cuModuleLoadDataEx)(Handle* module, const void* image, unsigned count, int* options,
                                void** values);
-  Result (*cuModuleUnload)(Handle module);
   Result (*cuModuleGetFunction)(Handle* function, Handle module, const char* name);
   Result (*cuFuncSetAttribute)(Handle function, int attribute, int value);
   Result (*cuLaunchKernelEx)(const LaunchConfig* config, Handle function, void** arguments,

@@ -1,33 +1,10 @@
-#include "launcher/unit.h"
-
+// Loads units, and finds a plan's kernels in them.
 #include <string.h>
 
+#include "launcher/state.h"
+
 namespace evo {
-
-void Variant::write_name(char (&name)[sizeof evo_plan::unit]) const {
-  const char* const precisions[] = {"f16", "bf16", "f32", "tf32"};
-  snprintf(name, sizeof name, "%s_d%d%s", precisions[static_cast<int>(precision)], width,
-           tma()      ? "_tma"
-           : single() ? "_single"
-                      : "");
-}
-
 namespace {
-
-bool find_variant(Family family, const char* wanted, Variant* variant) {
-  const Kind kind = strstr(wanted, "_tma")      ? Kind::tma
-                    : strstr(wanted, "_single") ? Kind::single
-                                                : Kind::portable;
-  for (int precision = 0; precision <= static_cast<int>(Precision::tf32); ++precision) {
-    for (const int width : kWidths) {
-      char name[sizeof evo_plan::unit];
-      *variant = {family, static_cast<Precision>(precision), width, kind};
-      variant->write_name(name);
-      if (strcmp(name, wanted) == 0) return true;
-    }
-  }
-  return false;
-}
 
 // A first call may come while a stream is being captured, where loading counts as unsafe.
 class RelaxedCapture {
@@ -51,65 +28,53 @@ int load_module(Handle* module, const void* image, evo_error* error) {
   return result / 100 == 2 ? EVO_BAD_MODULE : EVO_DRIVER_ERROR;
 }
 
-int resolve(Handle* kernel, Handle module, const char* name, evo_error* error) {
-  char doing[128];
-  snprintf(doing, sizeof doing, "looking for the kernel %s", name);
-  const bool found =
-      check(driver.cuModuleGetFunction(kernel, module, name), doing, error) == EVO_OK;
-  return found ? EVO_OK : EVO_BAD_MODULE;
-}
-
-int resolve_kernels(Unit& unit, Handle module, const char* unit_name, evo_error* error) {
-  if (unit.staging) {
-    EVO_TRY(resolve(&unit.kernels[kStage], module, "evoformer_stage", error));
-    return resolve(&unit.kernels[kGatherDbias], module, "evoformer_gather_dbias", error);
+int find_function(Handle* function, Handle module, const evo_kernel& kernel, evo_error* error) {
+  char doing[sizeof kernel.name + 32];
+  snprintf(doing, sizeof doing, "looking for the kernel %s", kernel.name);
+  if (check(driver.cuModuleGetFunction(function, module, kernel.name), doing, error) != EVO_OK) {
+    return EVO_BAD_MODULE;
   }
-  const char* const passes[] = {"forward", "backward_queries", "backward_keys"};
-  for (int pass = 0; pass < 3; ++pass) {
-    char name[96];
-    snprintf(name, sizeof name, "evoformer_%s_%s", passes[pass], unit_name);
-    EVO_TRY(resolve(&unit.kernels[pass], module, name, error));
-    constexpr int kMaxDynamicShared = 8;
-    const int bytes = unit.variant.tiling(static_cast<Pass>(pass)).shared_bytes;
-    EVO_TRY(check(driver.cuFuncSetAttribute(unit.kernels[pass], kMaxDynamicShared, bytes),
-                  "reserving shared memory", error));
-  }
-  return EVO_OK;
+  if (kernel.shared_bytes == 0) return EVO_OK;
+  constexpr int kMaxDynamicShared = 8;
+  return check(driver.cuFuncSetAttribute(*function, kMaxDynamicShared, kernel.shared_bytes),
+               "reserving shared memory", error);
 }
 
 }  // namespace
 }  // namespace evo
 
-int evo_load_unit(int32_t ordinal, int32_t family, const char* name, const void* image,
-                  evo_unit* storage, evo_error* error) {
-  using namespace evo;
-  Unit unit{};
-  unit.staging = strcmp(name, "staging") == 0;
-  if (!unit.staging && !find_variant(static_cast<Family>(family), name, &unit.variant)) {
-    return fail(error, EVO_BAD_MODULE, "this launcher knows no unit named '%s'", name);
-  }
+using namespace evo;
 
-  EVO_TRY(find_device(ordinal, &unit.device, error));
-  EVO_TRY(check(driver.cuDeviceGetAttribute(&unit.multiprocessors, kMultiprocessors, unit.device),
+int evo_load_unit(int32_t ordinal, const void* image, evo_unit* storage, evo_error* error) {
+  LoadedUnit unit{};
+  Gpu& gpu = unit.gpu;
+  EVO_TRY(find_device(ordinal, &gpu.device, error));
+  EVO_TRY(check(driver.cuDeviceGetAttribute(&gpu.multiprocessors, kMultiprocessors, gpu.device),
                 "describing the GPU", error));
-  int version;
-  EVO_TRY(evo_driver_version(&version, error));
-  // Older drivers cannot capture such a launch in a graph.
-  unit.starts_early = unit.variant.tma() && version >= 12030;
+  EVO_TRY(evo_driver_version(&gpu.driver_version, error));
   const RelaxedCapture relaxed;
   // Never released: the kernels live as long as the process.
   EVO_TRY(
-      check(driver.cuDevicePrimaryCtxRetain(&unit.context, unit.device), "opening the GPU", error));
+      check(driver.cuDevicePrimaryCtxRetain(&gpu.context, gpu.device), "opening the GPU", error));
   ContextScope scope;
-  EVO_TRY(scope.enter(unit.context, error));
+  EVO_TRY(scope.enter(gpu.context, error));
+  EVO_TRY(load_module(&unit.module, image, error));
+  memcpy(storage, &unit, sizeof unit);
+  return EVO_OK;
+}
 
-  Handle module;
-  EVO_TRY(load_module(&module, image, error));
-  const int status = resolve_kernels(unit, module, name, error);
-  if (status == EVO_OK) {
-    memcpy(storage, &unit, sizeof unit);
-  } else {
-    driver.cuModuleUnload(module);
+int evo_bind_kernel(evo_plan* plan, int32_t slot, const evo_unit* storage, evo_error* error) {
+  const LoadedUnit& unit = *reinterpret_cast<const LoadedUnit*>(storage);
+  PlanState& state = state_of(*plan);
+  if (state.gpu.context != nullptr && state.gpu.context != unit.gpu.context) {
+    return fail(error, EVO_BAD_PROBLEM, "the plan's units are not on one GPU");
   }
-  return status;
+  // The driver may load a kernel only when it is first looked for.
+  const RelaxedCapture relaxed;
+  ContextScope scope;
+  EVO_TRY(scope.enter(unit.gpu.context, error));
+  EVO_TRY(find_function(&state.functions[slot], unit.module, plan->kernels[slot], error));
+  state.gpu = unit.gpu;
+  state.unbound_slots &= ~(1u << slot);
+  return EVO_OK;
 }

@@ -1,5 +1,1 @@
-"""The torch front end.
-
-api -> dispatch -> eager or traced -> passes -> kernels (GPU) or portable (CPU)
-DTensors go from dispatch through sharded to traced.
-"""
+"""The ops, one folder each. registry lists them, and CONTRIBUTING.md shows how to add one."""

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 from evoformer.archs import native, products
+from evoformer.archs.families import has_arch_specific_family
 from evoformer.archs.gpus import GPUS, Version, is_newer_than_known
 from evoformer.archs.targets import Target
 from evoformer.errors import ArchListError
@@ -110,7 +111,7 @@ def _read_number(match: re.Match[str]) -> Target:
 
 def _machine_code(gpu: Version, suffix: str) -> Target:
     # sm_90a loads on every GPU that sm_90 does, and may use all of Hopper's instructions.
-    return Target(False, gpu, "a" if gpu == _HOPPER else suffix)
+    return Target(False, gpu, "a" if has_arch_specific_family(gpu) else suffix)
 
 
 def _unreadable(text: str, start: int) -> ArchListError:

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from evoformer._binary.elf import Elf
+from evoformer._ops.registry import UNITS, ops
+from evoformer.archs.families import family_of
 from evoformer.archs.gpus import GPUS
 from evoformer.archs.targets import Target
-from evoformer.build import families
 from evoformer.errors import InstallationError
 from evoformer.runtime.manifest import (
     MANIFEST_NAME,
@@ -14,25 +15,6 @@ from evoformer.runtime.manifest import (
     packaged_native_dir,
     read_unit,
 )
-
-
-def _units(*patterns: str) -> dict[str, set[str]]:
-    names = [pattern.format(width) for pattern in patterns for width in (16, 32, 64, 128)]
-    steps = "forward", "backward_queries", "backward_keys"
-    return {name: {f"evoformer_{step}_{name}" for step in steps} for name in names}
-
-
-# The kernels of each unit in the first release. Never add to this: stored modules are held to it.
-_FIRST_BASE = {
-    "staging": {"evoformer_stage", "evoformer_gather_dbias"},
-    **_units("f16_d{}", "bf16_d{}", "f32_d{}"),
-}
-_FIRST_SM80 = _FIRST_BASE | _units("tf32_d{}", "f16_d{}_single", "bf16_d{}_single")
-_FIRST_RELEASE = {
-    **dict.fromkeys(("generic", "sm70", "sm75"), _FIRST_BASE),
-    "sm80": _FIRST_SM80,
-    "sm90": _FIRST_SM80 | _units("f16_d{}_tma", "bf16_d{}_tma"),
-}
 
 
 def manifest_faults(manifest: Manifest, launcher: bytes | None) -> Iterator[str]:
@@ -51,7 +33,7 @@ def module_fault(module: Module, is_this_version: bool) -> str | None:
     target = Target.from_name(module.target)
     if target.capability < min(GPUS):
         return "no kernels are made for that GPU"
-    if module.family != (family := families.family_of(target)):
+    if module.family != (family := family_of(target).name):
         return f"it is listed under the family {module.family}, not {family}"
     if not module.units:
         return "it has no files"
@@ -75,8 +57,8 @@ def verify_module(manifest: Manifest, module: Module) -> None:
 
 def _required(family: str, is_this_version: bool) -> dict[str, set[str]]:
     """Another version's modules need only what every version since the first has had."""
-    built = {unit.name: set(unit.kernels) for unit in families.UNITS[family]}
+    built = {unit.name: set(unit.kernels) for unit in UNITS[family]}
     if is_this_version:
         return built
-    first = _FIRST_RELEASE.get(family, {})
+    first = {name: k for op in ops() for name, k in op.first_release.get(family, {}).items()}
     return {name: built[name] & first[name] for name in built.keys() & first.keys()}

@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from evoformer._ops.registry import UNITS
+from evoformer.archs.families import family_of
 from evoformer.archs.targets import Target
-from evoformer.build import families, publish
+from evoformer.build import publish
 from evoformer.build.sources import Sources
 from evoformer.errors import BuildError, InstallationError
 from evoformer.runtime.manifest import Manifest, Module, load_manifest, read_unit
@@ -59,6 +61,6 @@ def _mismatches(modules: dict[Target, Module], requested: set[Target]) -> Iterat
         each = ", ".join(f"{target} by {modules[target].compiler}" for target in sorted(modules))
         yield f"Different compilers built them: {each}"
     for target, module in sorted(modules.items()):
-        expected = {u.name: set(u.kernels) for u in families.UNITS[families.family_of(target)]}
+        expected = {u.name: set(u.kernels) for u in UNITS[family_of(target).name]}
         if {name: set(unit.kernels) for name, unit in module.units.items()} != expected:
-            yield f"{target} does not hold the kernels that families.py lists"
+            yield f"{target} does not hold the kernels that its ops list"

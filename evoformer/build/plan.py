@@ -3,10 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from evoformer._ops.op import UnitSource
+from evoformer._ops.registry import UNITS
+from evoformer.archs.families import family_of
 from evoformer.archs.gpus import GPUS, OTHER_NUMBER, Version
 from evoformer.archs.parser import format_targets
 from evoformer.archs.targets import FIRST_CUDA_WITH_FAMILIES, Target
-from evoformer.build import families
 from evoformer.build.toolchain import DeviceCompiler
 from evoformer.errors import BuildError
 
@@ -18,7 +20,7 @@ _FORWARD_PTX = Target(True, Version(8, 0))
 class ModulePlan:
     target: Target
     family: str
-    units: tuple[families.UnitSource, ...]
+    units: tuple[UnitSource, ...]
 
     @property
     def arch(self) -> Target:
@@ -31,10 +33,8 @@ def make_plan(requested: Iterable[Target], compiler: DeviceCompiler) -> list[Mod
     obstacles = {target: why for target in targets if (why := _obstacle(target, compiler))}
     if obstacles:
         raise BuildError(_refusal(targets, obstacles, compiler))
-    return [
-        ModulePlan(target, family, tuple(families.UNITS[family]))
-        for target, family in zip(targets, map(families.family_of, targets), strict=True)
-    ]
+    families = {target: family_of(target).name for target in targets}
+    return [ModulePlan(target, name, tuple(UNITS[name])) for target, name in families.items()]
 
 
 def _as_numbered_by(compiler: DeviceCompiler, target: Target) -> Target:

@@ -8,9 +8,11 @@ from evoformer._binary import cubin, ptx
 from evoformer._binary.elf import Elf
 from evoformer._binary.limits import Unreadable
 from evoformer._binary.sources import Memory
+from evoformer._ops.op import UnitSource
+from evoformer._ops.registry import ops
 from evoformer.archs.gpus import GPUS, Version
 from evoformer.archs.targets import Target
-from evoformer.build import families
+from evoformer.build import options
 from evoformer.build.plan import ModulePlan
 from evoformer.build.ptxas_log import read_assembler_log
 from evoformer.build.sources import Sources
@@ -51,8 +53,9 @@ def read_launcher(sources: Sources, build_dir: Path) -> bytes:
     path = build_dir / LAUNCHER_NAME
     image = path.read_bytes()
     declared = re.findall(
-        r"^EVO_API [^(]*?(\w+)\(", sources.files[families.ABI_HEADER].decode(), re.M
+        r"^EVO_API [^(]*?(\w+)\(", sources.files[options.ABI_HEADER].decode(), re.M
     )
+    declared += [f"evo_{function}_{op.name}" for op in ops() for function in ("plan", "facts")]
     try:
         exported = {symbol.name for symbol in Elf(image).symbols(dynamic=True) if symbol.section}
         if missing := sorted(set(declared) - exported):
@@ -66,9 +69,7 @@ def read_launcher(sources: Sources, build_dir: Path) -> bytes:
     return image
 
 
-def _read_unit(
-    target: Target, unit: families.UnitSource, stem: Path
-) -> tuple[bytes, dict[str, Kernel]]:
+def _read_unit(target: Target, unit: UnitSource, stem: Path) -> tuple[bytes, dict[str, Kernel]]:
     data = text = stem.with_suffix(".ptx").read_bytes()
     if target.is_ptx:
         image, constants = ptx.read_ptx(text), ptx.read_constants(text)
@@ -81,7 +82,7 @@ def _read_unit(
     if missing := sorted(set(unit.kernels) - held):
         raise ValueError(f"it lacks {', '.join(missing)}")
     if extra := sorted(held - set(unit.kernels)):
-        raise ValueError(f"it holds {', '.join(extra)}, which families.py does not list")
+        raise ValueError(f"it holds {', '.join(extra)}, which its op's units.py does not list")
 
     writers = ptx.kernels_that_write(text)
     reports = read_assembler_log(stem.with_suffix(".log").read_text(errors="replace"))

@@ -1,12 +1,14 @@
 """A snapshot of csrc/. One build sees one state of the tree, whatever is edited meanwhile."""
 
+import fnmatch
 import hashlib
 import re
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from evoformer.build import families
+from evoformer._ops.registry import ops
+from evoformer.build import options
 from evoformer.errors import BuildError
 
 _SUFFIXES = {".cu", ".cuh", ".h", ".hpp", ".cpp", ".inc"}
@@ -16,7 +18,7 @@ _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*"([^"]+)"', re.MULTILINE)
 def find_source_tree() -> Path:
     """The current folder if it is a source tree, else the one that this package was run from."""
     for root in (Path.cwd(), Path(__file__).parents[2]):
-        if (root / "csrc" / families.ABI_HEADER).is_file():
+        if (root / "csrc" / options.ABI_HEADER).is_file():
             return root
     raise BuildError(
         f"There is no csrc/ in {Path.cwd()}, and a wheel holds no kernel sources. Run this at the "
@@ -44,7 +46,20 @@ class Sources:
 
     @property
     def abi_hash(self) -> str:
-        return self.hash(name for name in self.files if name.split("/")[0] in families.ABI_FOLDERS)
+        """Of the .h files, which hold all that the host and the kernels must agree on."""
+        return self.hash(name for name in self.files if name.endswith(".h"))
+
+    @property
+    def host_files(self) -> list[str]:
+        """What the launcher is compiled from: its own code, and each op's."""
+        found = []
+        for folder in "launcher", *(f"ops/{op.name}/host" for op in ops()):
+            if not (files := sorted(fnmatch.filter(self.files, f"{folder}/*.cpp"))):
+                raise BuildError(
+                    f"csrc/{folder}/*.cpp is missing. Build from a complete source tree."
+                )
+            found += files
+        return found
 
     def headers_of(self, source: str) -> list[str]:
         """Every file of ours that `source` could include, directly or not."""

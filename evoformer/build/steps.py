@@ -3,7 +3,6 @@
 So content decides what is rebuilt, not time stamps, which checkouts and sdists make unreliable.
 """
 
-import fnmatch
 import hashlib
 import json
 import sys
@@ -11,11 +10,11 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from evoformer.build import families, nvrtc, receipt
+from evoformer._ops.op import UnitSource
+from evoformer.build import nvrtc, options, receipt
 from evoformer.build.plan import ModulePlan
 from evoformer.build.sources import Sources
 from evoformer.build.toolchain import DeviceCompiler, HostCompiler
-from evoformer.errors import BuildError
 from evoformer.runtime.manifest import LAUNCHER_NAME
 
 BARE_PYTHON = (sys.executable, "-I", "-S")
@@ -46,7 +45,7 @@ class Step:
         return receipt.vouches_for(build_dir / self.receipt, self.key, outputs)
 
 
-def unit_stem(module: ModulePlan, unit: families.UnitSource) -> str:
+def unit_stem(module: ModulePlan, unit: UnitSource) -> str:
     """Where a unit's .cubin, .ptx and .log lie in the build folder. sm_80 and compute_80 share."""
     return f"{module.arch}/{unit.name}"
 
@@ -59,9 +58,9 @@ def unit_steps(plan: list[ModulePlan], sources: Sources, device: DeviceCompiler)
         for unit in module.units:
             stem = unit_stem(module, unit)
             files = [unit.source, *sources.headers_of(unit.source)]
-            options = [*families.NVRTC_OPTIONS, f"-arch={module.arch}"]
-            options += [f"-D{define}" for define in unit.defines]
-            arguments = [stem, *files, *(f"--option={option}" for option in options)]
+            flags = [*options.NVRTC_OPTIONS, f"-arch={module.arch}"]
+            flags += [f"-D{define}" for define in unit.defines]
+            arguments = [stem, *files, *(f"--option={flag}" for flag in flags)]
             steps[stem] = Step(
                 label=f"{module.arch} {unit.name}",
                 command=(*BARE_PYTHON, nvrtc.__file__, str(device.library), *arguments),
@@ -76,16 +75,11 @@ def unit_steps(plan: list[ModulePlan], sources: Sources, device: DeviceCompiler)
 
 
 def launcher_step(sources: Sources, host: HostCompiler, build_dir: Path) -> Step:
-    files = sorted(fnmatch.filter(sources.files, families.LAUNCHER_SOURCES))
-    if not files:
-        raise BuildError(
-            f"csrc/{families.LAUNCHER_SOURCES} is missing. Build from a complete source tree."
-        )
     command = (
-        *(*host.command, *families.LAUNCHER_OPTIONS, *host.flags),
+        *(*host.command, *options.LAUNCHER_OPTIONS, *host.flags),
         *("-Icsrc", f'-DEVO_ABI_HASH="{sources.abi_hash}"'),
-        *(f"csrc/{name}" for name in files),
-        *("-o", LAUNCHER_NAME, *host.link_flags, *families.LAUNCHER_LIBRARIES),
+        *(f"csrc/{name}" for name in sources.host_files),
+        *("-o", LAUNCHER_NAME, *host.link_flags, *options.LAUNCHER_LIBRARIES),
         f"-fdebug-prefix-map={build_dir.resolve()}=.",
     )
     return Step(

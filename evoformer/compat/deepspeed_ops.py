@@ -9,8 +9,9 @@ import math
 import torch
 from torch import Tensor
 
-from evoformer._ops import api, kernels, passes
-from evoformer._ops.geometry import measure
+from evoformer._ops.attention import api, passes
+from evoformer._ops.attention.checks import measure
+from evoformer._torch import precision
 
 
 class EvoformerFusedAttention:
@@ -34,7 +35,7 @@ def attention(
     wants_lse = lse.numel() > 0
     if wants_lse:
         _check_shape("lse", lse, (math.prod(batch) * rows, heads, -(-queries // 32) * 32))
-    flags = kernels.precision_flags(q)
+    flags = precision.flags(q)
     out, statistics = passes.forward(q, k, v, bias, mask, None, "tokens", flags, wants_lse)
     o.copy_(out)
     if statistics is not None:
@@ -70,7 +71,7 @@ def attention_bwd(
     for name, tensor, like in (("go", go, q), ("gq", gq, q), ("gk", gk, k), ("gv", gv, v)):
         _check_shape(name, tensor, like.shape)
     mask, bias = _widen_for("gb1", gb1, mask), _widen_for("gb2", gb2, bias)
-    flags = kernels.precision_flags(q)
+    flags = precision.flags(q)
     out, statistics = passes.forward(q, k, v, bias, mask, None, "tokens", flags, True)
     assert statistics is not None
     dq, dk, dv, dbias, dmask = passes.backward(

@@ -6,11 +6,11 @@ import platform
 import time
 from collections.abc import Callable
 
+from evoformer._ops.registry import ops
 from evoformer.archs.drivers import driver_mismatch
 from evoformer.archs.gpus import Version
 from evoformer.archs.targets import Target
 from evoformer.audit.contents import verify_module
-from evoformer.build.families import WIDTHS
 from evoformer.compat import status
 from evoformer.doctor import torch_builds
 from evoformer.doctor.report import GpuReport, NodeReport
@@ -19,9 +19,6 @@ from evoformer.runtime import devices
 from evoformer.runtime.launcher import Launcher
 from evoformer.runtime.manifest import Module, NotAFileError, load_manifest, native_dir
 from evoformer.runtime.selector import select
-
-# Each width is a file of its own, and the driver takes seconds to compile a file of PTX.
-_PTX_WIDTHS = (32,)
 
 _SUSPECT_THE_GPU = (
     "Do not use evoformer on this GPU. If other GPUs of its kind pass, check this one with "
@@ -137,9 +134,10 @@ def _exercise(gpu: GpuReport, announce: Callable[[str], None]) -> list[str]:
             )
         # The checks need not load every file that a job could.
         verify_module(load_manifest(native_dir()), _module(device))
-        for dtype in checks.LIMITS:
-            check = checks.check_dtype(gpu.index, dtype, _PTX_WIDTHS if is_ptx else WIDTHS)
-            gpu.checks.append(check)
+        for op in ops():
+            for dtype in checks.LIMITS:
+                # The driver takes seconds to compile each unit of PTX.
+                gpu.checks.append(checks.check_dtype(gpu.index, op, dtype, is_brief=is_ptx))
     except NotAFileError:
         raise
     except EvoformerError as error:
@@ -149,7 +147,7 @@ def _exercise(gpu: GpuReport, announce: Callable[[str], None]) -> list[str]:
             f"{_module(device).target} failed to run ({_summary(error)}). {_SUSPECT_THE_GPU}"
         )
     gpu.selection, target = device.selection, _module(device).target
-    if wrong := [f"{check.dtype} ({check.where})" for check in gpu.checks if not check.ok]:
+    if wrong := [f"{c.dtype} {c.op} ({c.where})" for c in gpu.checks if not c.ok]:
         faults.append(f"{target} gives wrong results in {', '.join(wrong)}. {_SUSPECT_THE_GPU}")
     return faults
 

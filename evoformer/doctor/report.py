@@ -12,6 +12,7 @@ from evoformer.runtime.selector import Selection
 
 @dataclass(frozen=True)
 class Check:
+    op: str
     dtype: str
     error: float  # infinite where a result is not finite
     limit: float
@@ -73,6 +74,7 @@ def torch_json(build: TorchBuild) -> dict[str, Any]:
 def _gpu_json(gpu: GpuReport) -> dict[str, Any]:
     checks = [
         {
+            "op": check.op,
             "dtype": check.dtype,
             "ok": check.ok,
             "error": float(f"{check.error:.3g}") if math.isfinite(check.error) else None,
@@ -125,8 +127,9 @@ def _gpu_text(gpu: GpuReport) -> str:
     lines += [f"    {target} {reason}" for target, reason in selection.passed_over.items()]
     if selection.caveat and not gpu.ok:
         lines.append(f"  {selection.caveat}")
+    width = max((len(check.op) for check in gpu.checks), default=0)
     lines += [
-        f"  {check.dtype:<9}{'passed' if check.ok else 'WRONG':<8}"
+        f"  {check.op:<{width}}  {check.dtype:<9}{'passed' if check.ok else 'WRONG':<8}"
         f"error {check.error:.1e}, limit {check.limit:.0e}"
         for check in gpu.checks
     ]

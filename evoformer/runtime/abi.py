@@ -2,7 +2,13 @@
 
 import ctypes
 import enum
-import struct
+from collections.abc import Iterable
+from typing import ClassVar, NamedTuple
+
+from evoformer.archs.families import Feature
+
+WORKSPACE_ALIGNMENT = 128
+KERNEL_SLOTS = 8
 
 
 class Status(enum.IntEnum):
@@ -13,14 +19,6 @@ class Status(enum.IntEnum):
     BAD_PROBLEM = 4
 
 
-class Family(enum.IntEnum):
-    GENERIC = 0
-    SM70 = 1
-    SM75 = 2
-    SM80 = 3
-    SM90 = 4
-
-
 class Type(enum.IntEnum):
     ABSENT = 0
     F16 = 1
@@ -28,55 +26,48 @@ class Type(enum.IntEnum):
     F32 = 3
     F64 = 4
     BOOL = 5
-    LENGTHS = 6
+    I32 = 6
+
+    @property
+    def bytes(self) -> int:
+        return (0, 2, 2, 4, 8, 1, 4)[self]
 
 
 class Flag(enum.IntFlag):
     BACKWARD = 1
     ALIGNED = 2
-    BIAS_PER_ROW = 4
-    ALLOW_TF32 = 8
-    DETERMINISTIC = 16
-    EXACT_MAXIMUM = 32
+    ALLOW_TF32 = 4
+    DETERMINISTIC = 8
 
 
 class Error(ctypes.Structure):
     _fields_ = (("driver_code", ctypes.c_int32), ("message", ctypes.c_char * 508))
 
 
-class Strides(ctypes.Structure):
-    """In elements; 0 broadcasts."""
-
-    _fields_ = tuple((axis, ctypes.c_int64) for axis in ("batch", "row", "head", "token", "last"))
+class Unit(ctypes.Structure):
+    _fields_ = (("opaque", ctypes.c_uint64 * 8),)
 
 
-class Problem(ctypes.Structure):
-    """Everything about a call but its addresses."""
-
+class Kernel(ctypes.Structure):
     _fields_ = (
-        ("batch", ctypes.c_int64),
-        ("rows", ctypes.c_int64),
-        ("heads", ctypes.c_int64),
-        ("queries", ctypes.c_int64),
-        ("keys", ctypes.c_int64),
-        ("width", ctypes.c_int64),
-        ("type", ctypes.c_int32),
-        ("mask_type", ctypes.c_int32),
-        ("bias_type", ctypes.c_int32),
-        ("dbias_type", ctypes.c_int32),
-        ("flags", ctypes.c_int32),
-        ("scale", ctypes.c_float),
-        *((name, Strides) for name in ("q", "k", "v", "out", "mask", "bias")),
-        *((name, Strides) for name in ("dout", "dq", "dk", "dv", "dbias")),
+        ("unit", ctypes.c_char * 48),
+        ("name", ctypes.c_char * 92),
+        ("shared_bytes", ctypes.c_int32),
     )
 
 
 class Plan(ctypes.Structure):
-    _fields_ = (("unit", ctypes.c_char * 32), ("workspace_bytes", ctypes.c_int64))
+    _fields_ = (
+        ("workspace_bytes", ctypes.c_int64),
+        ("kernels", Kernel * KERNEL_SLOTS),
+        ("opaque", ctypes.c_uint64 * 256),
+    )
 
 
-class Unit(ctypes.Structure):
-    _fields_ = (("opaque", ctypes.c_uint64 * 16),)
+class Call(ctypes.Structure):
+    """The addresses of the op's operands follow."""
+
+    _fields_ = tuple((name, ctypes.c_void_p) for name in ("plan", "stream", "workspace"))
 
 
 class Device(ctypes.Structure):
@@ -87,31 +78,51 @@ class Fact(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char_p), ("value", ctypes.c_int64))
 
 
-CALL_FIELDS = (
-    *("problem", "staging", "unit", "stream", "workspace"),
-    *("q", "k", "v", "mask", "bias", "out", "statistics"),
-    *("dout", "dq", "dk", "dv", "dbias", "dmask"),
-)
-
-# evo_call. One pack is several times cheaper than filling a ctypes structure.
-CALL = struct.Struct(f"{len(CALL_FIELDS)}P")
+ENUMS: tuple[type[enum.Enum], ...] = Status, Type, Flag, Feature
+STRUCTURES = Error, Unit, Kernel, Plan, Call, Device
 
 
-class Call(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_void_p) for name in CALL_FIELDS)
+class Extent(NamedTuple):
+    """The memory that a pass may touch, from an operand's address on."""
+
+    bytes: int
+    is_result: bool
+    is_dense: bool = True  # all of it belongs to the operand
 
 
-ENUMS = Status, Family, Type, Flag
-STRUCTURES = Error, Strides, Problem, Plan, Unit, Device, Call
+class OpProblem(ctypes.Structure):
+    """Everything about a call but its addresses. Each op has a subclass, named Problem."""
+
+    op: ClassVar[str]
+    operands: ClassVar[tuple[str, ...]]  # the fields of its C++ struct Operands
+    enums: ClassVar[tuple[type[enum.Enum], ...]] = ()  # the op's own constants
+
+    def extent(self, operand: str) -> Extent:
+        """The emulator holds the kernels to this."""
+        raise NotImplementedError
 
 
-def facts() -> dict[str, int]:
-    """What this mirror takes for granted, by the C expression that gives each value."""
-    found = {f"EVO_{member.name}": int(member) for kind in ENUMS for member in kind}
-    for structure in STRUCTURES:
-        name = f"evo_{structure.__name__.lower()}"
+def shared_facts() -> dict[str, int]:
+    """What this mirror takes for granted, to compare with the launcher's own list."""
+    return _facts(ENUMS, STRUCTURES)
+
+
+def op_facts(problem: type[OpProblem]) -> dict[str, int]:
+    fields = [(name, ctypes.c_void_p) for name in problem.operands]
+    operands = type("Operands", (ctypes.Structure,), {"_fields_": fields})
+    return _facts(problem.enums, [problem, operands])
+
+
+def _facts(
+    enums: Iterable[type[enum.Enum]], structures: Iterable[type[ctypes.Structure]]
+) -> dict[str, int]:
+    found = {f"EVO_{member.name}": int(member.value) for kind in enums for member in kind}
+    for structure in structures:
+        name = structure.__name__
         found[f"sizeof({name})"] = ctypes.sizeof(structure)
-        for field, *_ in structure._fields_:
+        for field, kind, *_ in structure._fields_:
             found[f"offsetof({name}, {field})"] = getattr(structure, field).offset
             found[f"sizeof({name}::{field})"] = getattr(structure, field).size
+            if issubclass(kind, ctypes.Structure):
+                found |= _facts((), [kind])
     return found

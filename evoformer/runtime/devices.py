@@ -1,6 +1,5 @@
 """Each GPU's choice of module and its loaded units, made on first use and then kept."""
 
-import ctypes
 import os
 import threading
 import warnings
@@ -9,77 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from evoformer.archs.families import FAMILIES
 from evoformer.errors import UnsupportedDeviceError
 from evoformer.runtime import abi
-from evoformer.runtime.launcher import Launcher, RefusedImageError, failure
+from evoformer.runtime.launcher import Launcher, RefusedImageError
 from evoformer.runtime.manifest import Manifest, Module, load_manifest, native_dir, read_unit
+from evoformer.runtime.passes import Pass
 from evoformer.runtime.selector import select
 
-_STAGING_UNIT = "staging"
-
 _Result = TypeVar("_Result")
-
-_pack_call = abi.CALL.pack
-
-
-class _ThreadError(threading.local):
-    """Where the launcher describes a thread's failure. Kept, so that no call makes one."""
-
-    def __init__(self) -> None:
-        self.error = abi.Error()
-        self.reference = ctypes.byref(self.error)
-
-
-_thread = _ThreadError()
-
-
-class Pass:
-    """A forward or backward pass of one problem on one GPU, ready to run any number of times."""
-
-    __slots__ = ("_addresses", "_attempt", "_owned", "_run", "unit", "workspace_bytes")
-
-    def __init__(
-        self,
-        launcher: Launcher,
-        place: str,
-        problem: abi.Problem,
-        plan: abi.Plan,
-        staging: abi.Unit,
-        unit: abi.Unit,
-    ) -> None:
-        self.unit: str = plan.unit.decode()
-        self.workspace_bytes: int = plan.workspace_bytes
-        self._run = launcher.run
-        self._attempt = f"run {self.unit} on {place}"
-        self._owned = problem, staging, unit
-        self._addresses = tuple(map(ctypes.addressof, self._owned))
-
-    def run(
-        self,
-        stream: int,
-        workspace: int,
-        q: int,
-        k: int,
-        v: int,
-        mask: int,
-        bias: int,
-        out: int,
-        statistics: int,
-        dout: int = 0,
-        dq: int = 0,
-        dk: int = 0,
-        dv: int = 0,
-        dbias: int = 0,
-        dmask: int = 0,
-    ) -> None:
-        """Queues the pass on `stream`. The arguments are addresses, and 0 is an absent one."""
-        problem, staging, unit = self._addresses
-        call = _pack_call(
-            problem, staging, unit, stream, workspace, q, k, v, mask, bias, out, statistics,
-            dout, dq, dk, dv, dbias, dmask,
-        )  # fmt: skip
-        if status := self._run(call, _thread.reference):
-            raise failure(status, _thread.error, self._attempt)
 
 
 class Device:
@@ -104,22 +41,29 @@ class Device:
     def __str__(self) -> str:
         return f"GPU {self.ordinal} ({self.name})"
 
-    def prepare(self, problem: abi.Problem) -> Pass:
-        # A copy, so that the caller may reuse its own for another pass.
-        problem = abi.Problem.from_buffer_copy(problem)
+    def prepare(self, problem: abi.OpProblem) -> Pass:
+        """Plans a pass, and loads the units that it needs."""
 
         def make_pass(module: Module) -> Pass:
-            plan = self._launcher.make_plan(_family(module), problem)
-            staging = self._unit(module, _STAGING_UNIT)
-            unit = self._unit(module, plan.unit.decode())
+            plan = self._launcher.make_plan(FAMILIES[module.family], problem)
+            for slot, kernel in enumerate(plan.kernels):
+                if kernel.name:
+                    name = kernel.unit.decode()
+                    unit = self._unit(module, name)
+                    self._launcher.bind_kernel(plan, slot, unit, self._loading_of(module, name))
             self._has_passes = True
-            return Pass(self._launcher, str(self), problem, plan, staging, unit)
+            return Pass(self._launcher, str(self), problem, plan)
 
         return self._with_accepted_module(make_pass)
 
     def try_loading(self) -> None:
         """Loads one small unit, so that `selection` names a module that the driver accepts."""
-        self._with_accepted_module(lambda module: self._unit(module, _STAGING_UNIT))
+
+        def load_smallest(module: Module) -> None:
+            units = module.units
+            self._unit(module, min(units, key=lambda name: len(units[name].kernels), default=""))
+
+        self._with_accepted_module(load_smallest)
 
     def _with_accepted_module(self, use: Callable[[Module], _Result]) -> _Result:
         """Tries the modules that fit, best first. A search that finds none is not remembered."""
@@ -166,12 +110,12 @@ class Device:
         key = module.target, name
         if key not in self._units:
             image = read_unit(self._manifest, module, name)
-            self._units[key] = self._launcher.load_unit(self.ordinal, _family(module), *key, image)
+            attempt = self._loading_of(module, name)
+            self._units[key] = self._launcher.load_unit(self.ordinal, image, attempt)
         return self._units[key]
 
-
-def _family(module: Module) -> abi.Family:
-    return abi.Family[module.family.upper()]
+    def _loading_of(self, module: Module, unit: str) -> str:
+        return f"load {unit} of {module.target} on GPU {self.ordinal}"
 
 
 _lock = threading.Lock()

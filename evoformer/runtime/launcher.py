@@ -4,6 +4,7 @@ import ctypes
 import itertools
 from pathlib import Path
 
+from evoformer.archs.families import Family
 from evoformer.archs.gpus import Version
 from evoformer.errors import DriverError, InstallationError
 from evoformer.runtime import abi
@@ -85,12 +86,10 @@ class Launcher:
                 f"{path} and the modules beside it come from different builds: its ABI hash is "
                 f"{abi_hash}, and theirs is {manifest.abi_hash}. {_REINSTALL}"
             )
-        if difference := _first_difference(self._library):
-            raise InstallationError(
-                f"{path} was built for another version of evoformer's Python code: {difference}. "
-                "Reinstall evoformer, or in a source tree run `pip install -e .` again."
-            )
-        # Takes a packed abi.CALL and a reference to an abi.Error. It has no argtypes, since
+        self._path = path
+        self._checked_ops: set[type[abi.OpProblem]] = set()
+        self._compare("evo_abi_facts", abi.shared_facts())
+        # Takes a packed abi.Call and a reference to an abi.Error. It has no argtypes, since
         # checking them would cost more than the call.
         self.run = self._library.evo_run
 
@@ -111,20 +110,33 @@ class Launcher:
         self._call("evo_describe_device", f"use GPU {ordinal}", ordinal, ctypes.byref(device))
         return device.name.decode(errors="replace"), Version(device.major, device.minor)
 
-    def make_plan(self, family: abi.Family, problem: abi.Problem) -> abi.Plan:
+    def make_plan(self, family: Family, problem: abi.OpProblem) -> abi.Plan:
+        """Needs no driver."""
+        if (kind := type(problem)) not in self._checked_ops:
+            self._compare(f"evo_facts_{problem.op}", abi.op_facts(kind))
+            self._checked_ops.add(kind)
         plan = abi.Plan()
-        arguments = family, ctypes.byref(problem), ctypes.byref(plan)
-        self._call("evo_make_plan", "serve this call", *arguments)
+        arguments = int(family.features), ctypes.byref(problem), ctypes.byref(plan)
+        self._call(f"evo_plan_{problem.op}", "serve this call", *arguments)
         return plan
 
-    def load_unit(
-        self, ordinal: int, family: abi.Family, target: str, name: str, image: bytes
-    ) -> abi.Unit:
+    def load_unit(self, ordinal: int, image: bytes, attempt: str) -> abi.Unit:
         unit = abi.Unit()
         # A bytes object always has the trailing NUL that PTX needs.
-        arguments = ordinal, family, name.encode(), image, ctypes.byref(unit)
-        self._call("evo_load_unit", f"load {name} of {target} on GPU {ordinal}", *arguments)
+        self._call("evo_load_unit", attempt, ordinal, image, ctypes.byref(unit))
         return unit
+
+    def bind_kernel(self, plan: abi.Plan, slot: int, unit: abi.Unit, attempt: str) -> None:
+        self._call("evo_bind_kernel", attempt, ctypes.byref(plan), slot, ctypes.byref(unit))
+
+    def _compare(self, function: str, ours: dict[str, int]) -> None:
+        """Refuses a library whose idea of the ABI is not ours, as in a stale editable install."""
+        if difference := _first_difference(self._library, function, ours):
+            raise InstallationError(
+                f"{self._path} was built for another version of evoformer's Python code: "
+                f"{difference}. Reinstall evoformer, or in a source tree run `pip install -e .` "
+                "again."
+            )
 
     def _call(self, function: str, attempt: str, *arguments: object) -> None:
         error = abi.Error()
@@ -132,13 +144,13 @@ class Launcher:
             raise failure(status, error, attempt)
 
 
-def _first_difference(library: ctypes.CDLL) -> str | None:
-    """Where the library's idea of the ABI is not ours, as in a stale editable install."""
-    if not hasattr(library, "evo_abi_facts"):
-        return "it does not describe its ABI"
-    library.evo_abi_facts.restype = ctypes.POINTER(abi.Fact)
-    listed = itertools.takewhile(lambda fact: fact.name, library.evo_abi_facts())
-    theirs, ours = {fact.name.decode(): fact.value for fact in listed}, abi.facts()
+def _first_difference(library: ctypes.CDLL, function: str, ours: dict[str, int]) -> str | None:
+    if not hasattr(library, function):
+        return f"it has no {function}"
+    list_facts = getattr(library, function)
+    list_facts.restype = ctypes.POINTER(abi.Fact)
+    listed = itertools.takewhile(lambda fact: fact.name, list_facts())
+    theirs = {fact.name.decode(): fact.value for fact in listed}
     for name in sorted(theirs.keys() | ours.keys()):
         if theirs.get(name) != ours.get(name):
             return f"{name} is {theirs.get(name, 'absent')} in it, not {ours.get(name, 'absent')}"

@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from evoformer.archs.families import FAMILIES
 from evoformer.archs.gpus import Version
 from evoformer.archs.targets import Target
 from evoformer.errors import InstallationError
@@ -20,7 +21,6 @@ from evoformer.runtime.launcher_file import hash_launcher as hash_launcher
 FORMAT = 1
 MANIFEST_NAME = "manifest.json"
 LAUNCHER_NAME = "libevoformer.so"
-FAMILIES = ("generic", "sm70", "sm75", "sm80", "sm90")  # in the order of evo_family
 
 _REINSTALL = "Reinstall evoformer."
 

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from evoformer.archs.drivers import driver_mismatch
+from evoformer.archs.families import FAMILIES
 from evoformer.archs.gpus import GPUS, Version, is_newer_than_known
 from evoformer.archs.parser import format_targets, parse_targets
 from evoformer.archs.targets import Target
-from evoformer.runtime.manifest import FAMILIES, Manifest, Module
+from evoformer.runtime.manifest import Manifest, Module
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ def _preference(module: Module, gpu: Version) -> tuple[int, bool, bool, Version,
     # code that uses an older GPU's.
     target = Target.from_name(module.target)
     specificity = ("", "f", "a").index(target.suffix)
-    family = FAMILIES.index(module.family)
+    family = list(FAMILIES).index(module.family)
     return family, not target.is_ptx, target.is_promised_on(gpu), target.capability, specificity
 
 

@@ -16,12 +16,12 @@ from pathlib import Path
 
 import pytest
 
+from evoformer._ops import registry
 from evoformer.archs.gpus import Version
 from evoformer.audit import report
 from evoformer.audit.policy import Demand
 from evoformer.audit.reader.scan import scan
 from evoformer.audit.verdict import judge
-from evoformer.build import families
 from evoformer.runtime.manifest import hash_launcher
 from tests.audit import packed
 from tests.audit.made_up import (
@@ -64,7 +64,7 @@ def own_wheel(manifest=None, launcher=LAUNCHER):
     manifest = manifest or json.dumps(MANIFEST).encode()
     files = {"manifest.json": manifest, "libevoformer.so": launcher, "unit.cubin": CUBIN}
     files = {f"evoformer/_native/{name}": data for name, data in files.items()}
-    return wheel(files | {"evoformer/build/families.py": b"another version"})
+    return wheel(files | {"evoformer/archs/families.py": b"another version"})
 
 
 def mutate(data, rng, within=None):
@@ -181,7 +181,7 @@ def peak_bytes():
 def test_mutants_end_in_a_verdict(case, tmp_path, monkeypatch, peak_bytes):
     monkeypatch.setattr(report, "demangle", lambda names: {name: name for name in names})
     monkeypatch.setattr("evoformer.audit.reader.fatbin._SKIM_FROM_BYTES", 0)
-    monkeypatch.setitem(families.UNITS, "sm80", [])  # so that MANIFEST's one unit is enough
+    monkeypatch.setitem(registry.UNITS, "sm80", [])  # so that MANIFEST's one unit is enough
     path, verdicts = tmp_path / "mutant", set()  # after a failure, the file is the culprit
     demand = Demand((Version(8, 0),), Version(12, 9))
     for index in range(ROUNDS if case in CASES else ROUNDS // 5):

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import pytest
 
-from evoformer.build import families
+from evoformer._ops import registry
 from evoformer.build.pipeline import build_native
 from tests.audit.made_up import cubin, ptx, wheel
 from tests.audit.outcome import Outcome
-from tests.build.tiny_tree import write_tiny_tree
+from tests.build.tiny_tree import copy_table_of_units, write_tiny_tree
 
 pytestmark = pytest.mark.slow
 
@@ -23,8 +23,8 @@ KERNELS = ["evoformer_stage", "evoformer_gather_dbias"]
 def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("own")
     with pytest.MonkeyPatch.context() as patch:
-        for family, units in families.UNITS.items():
-            patch.setitem(families.UNITS, family, units[:2])
+        for family, units in registry.UNITS.items():
+            patch.setitem(registry.UNITS, family, units[:2])
         tree = write_tiny_tree(folder / "tree")
         build_native("7.0;8.0+PTX;9.0;10.0", tree, folder / "native", folder / "build")
         yield folder / "native"
@@ -126,14 +126,14 @@ def test_no_gpu_is_covered_without_the_manifest_or_the_launcher(native, check, n
     assert outcome.finding("damaged")["message"].startswith(name)
 
 
-def test_another_version_is_not_held_to_this_versions_kernels(native, check, monkeypatch):
-    staging, *others = families.UNITS["sm70"]
+@pytest.mark.parametrize("name", registry.DEFINING_FILES)
+def test_another_version_is_not_held_to_this_versions_kernels(native, check, monkeypatch, name):
+    staging, *others = registry.UNITS["sm70"]
     grown = replace(staging, kernels=(*staging.kernels, "evoformer_added"))
-    monkeypatch.setitem(families.UNITS, "sm70", [grown, *others])
-    (native.parent / "build").mkdir()
-    table = shutil.copy(families.__file__, native.parent / "build")
+    monkeypatch.setitem(registry.UNITS, "sm70", [grown, *others])
+    copy_table_of_units(native.parent)
     assert check().status == 1
-    with open(table, "a") as file:
+    with open(native.parent / name, "a") as file:
         file.write("# another release\n")
     assert check().status == 0
 

@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from evoformer.build import families, unit_cache
+from evoformer._ops import registry
+from evoformer.build import unit_cache
 from tests.build.tiny_tree import write_tiny_tree
 
 
@@ -21,6 +22,6 @@ def compiled(capfd):
 @pytest.fixture
 def tree(tmp_path, monkeypatch):
     """A tiny source tree, with each family cut down to two units."""
-    for family, units in families.UNITS.items():
-        monkeypatch.setitem(families.UNITS, family, units[:2])
+    for family, units in registry.UNITS.items():
+        monkeypatch.setitem(registry.UNITS, family, units[:2])
     return write_tiny_tree(tmp_path / "tree")

@@ -41,7 +41,7 @@ def test_the_message_names_the_unit_the_compiler_and_the_cure(
         build(tree)
     (message,) = str(failure.value).splitlines()
     assert message.startswith(f"NVRTC {find_device_compiler().version}")
-    assert "staging for sm_80 (csrc/kernels/staging.cu)" in message
+    assert "staging for sm_80 (csrc/ops/attention/staging/kernels.cu)" in message
     assert said in message
     assert cure in message
     assert ("MAX_JOBS" in message) == (signal == "SIGKILL")

@@ -52,7 +52,7 @@ def test_the_list_and_the_modules_must_agree(tree, jobs):
 
 
 def test_a_job_from_other_sources_is_refused(tree, jobs):
-    edit(tree, "kernels/unit.cuh", "^ 1", "^ 2")
+    edit(tree, "device/unit.cuh", "^ 1", "^ 2")
     build(tree, "7.0", "job-7.0")
     with pytest.raises(BuildError, match=r"job-8.0\+PTX comes from other sources") as refusal:
         merged(tree, jobs)

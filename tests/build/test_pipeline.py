@@ -52,9 +52,9 @@ def test_only_what_read_a_changed_file_is_rebuilt(tree, compiled):
     build(tree, "7.0;8.0+PTX")
     assert compiled() == set()
 
-    edit(tree, "kernels/sm70/kernels.cu", "#include", "\n#include")
+    edit(tree, "ops/attention/warp_mma/kernels.cu", "#include", "\n#include")
     second = build(tree, "7.0;8.0+PTX")
-    assert compiled() == {"sm_70 f16_d16", "launcher"}
+    assert compiled() == {"sm_70 f16_d16", "sm_80 f16_d16", "launcher"}
     assert (second.abi_hash, second.source_hash != first.source_hash) == (first.abi_hash, True)
 
     edit(tree, "common/sizes.h", "2048", "4096")
@@ -94,11 +94,11 @@ def test_other_peoples_files_are_never_overwritten(tree):
 def test_a_compile_error_is_shown_and_leaves_the_last_output_alone(tree, capfd):
     build(tree)
     before = contents(tree / "out")
-    edit(tree, "kernels/unit.cuh", "__syncthreads", "misspelt")
+    edit(tree, "device/unit.cuh", "__syncthreads", "misspelt")
     with pytest.raises(BuildError, match="A compiler failed") as failure:
         build(tree)
     assert "MAX_JOBS" not in str(failure.value)
-    assert re.search(r"kernels/unit.cuh\(\d+\).*misspelt", capfd.readouterr().out)
+    assert re.search(r"device/unit.cuh\(\d+\).*misspelt", capfd.readouterr().out)
     assert contents(tree / "out") == before
 
 
@@ -116,7 +116,7 @@ STORE = "out[threadIdx.x] = tile[threadIdx.x ^ 1] * EVO_WIDTH + __FILE__[blockId
     ],
 )
 def test_a_fault_in_the_older_gpus_code_alone_fails_the_build(tree, old, new, fault):
-    edit(tree, "kernels/unit.cuh", old, new)
+    edit(tree, "device/unit.cuh", old, new)
     with pytest.raises(BuildError) as failure:
         build(tree, "8.0;7.0+PTX")
     faulty = re.findall(rf"(\S+): .*{fault}", str(failure.value))
@@ -127,8 +127,8 @@ def test_a_fault_in_the_older_gpus_code_alone_fails_the_build(tree, old, new, fa
 @pytest.mark.parametrize(
     ("file", "old", "new", "fault"),
     [
-        ("kernels/unit.cuh", "_shared_bytes", "_bytes", "lacks the constant"),
-        ("kernels/unit.cuh", KEYS, f"{KEYS} KERNEL(stray_)", "holds stray_f16_d16"),
+        ("device/unit.cuh", "_shared_bytes", "_bytes", "lacks the constant"),
+        ("device/unit.cuh", KEYS, f"{KEYS} KERNEL(stray_)", "holds stray_f16_d16"),
         ("launcher/launcher.cpp", "evo_abi_hash", "other", "does not export evo_abi_hash"),
         ("launcher/launcher.cpp", "EVO_ABI_HASH", '""', "does not hold the ABI hash"),
     ],
@@ -140,7 +140,7 @@ def test_other_breaches_of_the_contract(tree, file, old, new, fault):
 
 
 def test_ptx_that_no_driver_could_assemble_fails_the_build(tree):
-    edit(tree, "kernels/unit.cuh", "__syncthreads()", 'asm volatile("cp.async.commit_group;")')
+    edit(tree, "device/unit.cuh", "__syncthreads()", 'asm volatile("cp.async.commit_group;")')
     with pytest.raises(BuildError, match="A compiler failed"):
         build(tree, "compute_70")
 
@@ -179,8 +179,8 @@ def test_spills_are_reported(tree, capfd):
     hoard = """float kept[96];
     _Pragma("unroll") for (int i = 0; i < 96; ++i) kept[i] = ((volatile float*)out)[i];
     _Pragma("unroll") for (int i = 0; i < 96; ++i) ((volatile float*)out)[i] = kept[95 - i];"""
-    edit(tree, "kernels/unit.cuh", "__syncthreads();", hoard)
-    edit(tree, "kernels/unit.cuh", "__global__ void", "__global__ void __launch_bounds__(1024, 2)")
+    edit(tree, "device/unit.cuh", "__syncthreads();", hoard)
+    edit(tree, "device/unit.cuh", "__global__ void", "__global__ void __launch_bounds__(1024, 2)")
     (module,) = build(tree).modules
     kernel = module.units["f16_d16"].kernels["evoformer_forward_f16_d16"]
     assert (kernel.registers, kernel.spill_bytes > 0) == (32, True)

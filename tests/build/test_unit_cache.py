@@ -8,8 +8,9 @@ from dataclasses import replace
 
 import pytest
 
+from evoformer._ops import registry
 from evoformer.archs.parser import parse_targets
-from evoformer.build import families, unit_cache
+from evoformer.build import options, unit_cache
 from evoformer.build.plan import make_plan
 from evoformer.build.sources import Sources
 from evoformer.build.steps import unit_steps
@@ -65,10 +66,10 @@ def test_the_key_follows_sources_options_and_compiler_but_no_path(tree, tmp_path
     keys = [key(), key(archs="8.6"), key(library="One"), key(builtins="Two")]
     edit(tree, "common/sizes.h", "2048", "4096")
     keys.append(key())
-    monkeypatch.setattr(families, "NVRTC_OPTIONS", ("-std=c++20",))
+    monkeypatch.setattr(options, "NVRTC_OPTIONS", ("-std=c++20",))
     keys.append(key())
-    staging, unit = families.UNITS["sm80"]
-    monkeypatch.setitem(families.UNITS, "sm80", [staging, replace(unit, defines=("OTHER=1",))])
+    staging, unit = registry.UNITS["sm80"]
+    monkeypatch.setitem(registry.UNITS, "sm80", [staging, replace(unit, defines=("OTHER=1",))])
     keys.append(key())
     assert len(set(keys)) == len(keys)
 
@@ -108,7 +109,7 @@ def test_a_damaged_entry_is_compiled_again_and_replaced(tree, cache, compiled, d
 
 
 def test_what_the_cache_gives_is_still_read_back(tree, cache, compiled):
-    edit(tree, "kernels/staging.cu", "*out = 2;", "")
+    edit(tree, "ops/attention/staging/kernels.cu", "*out = 2;", "")
     for expected in (EVERYTHING, {"launcher"}):
         with pytest.raises(BuildError, match="evoformer_gather_dbias compiled to nothing"):
             build_afresh(tree)
@@ -117,7 +118,7 @@ def test_what_the_cache_gives_is_still_read_back(tree, cache, compiled):
 
 def test_a_failed_build_keeps_the_units_that_compiled_and_no_other(tree, cache, monkeypatch):
     monkeypatch.setenv("MAX_JOBS", "3")
-    edit(tree, "kernels/unit.cuh", "__syncthreads", "misspelt")
+    edit(tree, "device/unit.cuh", "__syncthreads", "misspelt")
     with pytest.raises(BuildError, match="A compiler failed"):
         build(tree)
     (entry,) = cache.iterdir()

@@ -1,8 +1,11 @@
 """A csrc/ that keeps the builder's contract and compiles in a moment."""
 
+import shutil
 from pathlib import Path
 
+from evoformer._ops.registry import DEFINING_FILES
 from evoformer.build.pipeline import build_native
+from evoformer.runtime.manifest import packaged_native_dir
 
 _UNIT = """\
 #pragma once
@@ -37,14 +40,19 @@ EVO_API const char* evo_abi_hash(void);
 #include "include/evoformer.h"
 const char* evo_abi_hash() { return EVO_ABI_HASH; }
 """,
-    "kernels/staging.cu": """\
+    "ops/attention/staging/kernels.cu": """\
 extern "C" __global__ void evoformer_stage(int* out) { *out = 1; }
 extern "C" __global__ void evoformer_gather_dbias(int* out) { *out = 2; }
 """,
-    "kernels/unit.cuh": _UNIT,
+    "device/unit.cuh": _UNIT,
+    "ops/attention/host/op.cpp": """\
+#include "include/evoformer.h"
+EVO_API int evo_plan_attention() { return 0; }
+EVO_API int evo_facts_attention() { return 0; }
+""",
     **{
-        f"kernels/{family}/kernels.cu": '#include "kernels/unit.cuh"\n'
-        for family in ("generic", "sm70", "sm75", "sm80", "sm90")
+        f"ops/attention/{folder}/kernels.cu": '#include "device/unit.cuh"\n'
+        for folder in ("warp_mma", "sm90")
     },
 }
 
@@ -65,6 +73,13 @@ def edit(tree, name, old, new):
     path = tree / "csrc" / name
     assert old in path.read_text()
     path.write_text(path.read_text().replace(old, new))
+
+
+def copy_table_of_units(package):
+    """Makes the folder `package` pass for this version of evoformer."""
+    for name in DEFINING_FILES:
+        (package / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(packaged_native_dir().parent / name, package / name)
 
 
 def contents(folder):

@@ -2,17 +2,18 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 
 import pytest
 
 from evoformer._binary.elf import Elf
-from evoformer.build import families
+from evoformer._ops import registry
+from evoformer._ops.op import UnitSource
 from evoformer.cli import main
 from tests.audit.made_up import wheel
 from tests.audit.outcome import Outcome
+from tests.build.tiny_tree import copy_table_of_units
 from tests.released import stored
 from tests.standin.compiler import ROOT
 
@@ -107,12 +108,11 @@ def test_a_wheel_is_audited_for_the_cpu_of_its_tag(native, tmp_path, tag, cpu, s
 
 
 def test_a_unit_added_since_is_asked_only_of_this_version(native, verdicts, monkeypatch):
-    added = families.UnitSource("transition", "kernels/transition.cu", ("evoformer_transition",))
-    monkeypatch.setitem(families.UNITS, "sm70", [*families.UNITS["sm70"], added])
+    added = UnitSource("transition", "ops/transition/kernels.cu", ("evoformer_transition",))
+    monkeypatch.setitem(registry.UNITS, "sm70", [*registry.UNITS["sm70"], added])
     assert [status for status, _ in verdicts()] == [0, 0]
 
-    (native.parent / "build").mkdir()
-    shutil.copy(families.__file__, native.parent / "build")
+    copy_table_of_units(native.parent)
     monkeypatch.setattr("evoformer.audit.contents.packaged_native_dir", lambda: native)
     assert Outcome(native.parent).finding("damaged")["message"].startswith("sm_70: it lacks tran")
     status, output = verdicts()[0]

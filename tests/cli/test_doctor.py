@@ -9,10 +9,11 @@ import sys
 import pytest
 import torch
 
-from evoformer._ops import kernels
+from evoformer._ops.attention import gpu as on_gpu
+from evoformer._ops.attention import self_check
 from evoformer.archs.gpus import Version
 from evoformer.cli import main
-from evoformer.doctor import checks, node, torch_builds
+from evoformer.doctor import checks, torch_builds
 from evoformer.doctor.report import Check
 from evoformer.doctor.torch_builds import installed_torch, parse_build
 from evoformer.runtime.manifest import load_manifest, write_manifest
@@ -34,8 +35,8 @@ def use_torch(monkeypatch):
     use(CUDA_12)
     monkeypatch.setattr(checks, "torch_device", lambda ordinal: torch.device("cpu"))
     monkeypatch.setattr(platform, "machine", lambda: "x86_64")
-    monkeypatch.setattr(node, "WIDTHS", (32,))
-    monkeypatch.setattr(checks, "SHAPES", ((3, 21),))
+    monkeypatch.setattr(self_check, "WIDTHS", (32,))
+    monkeypatch.setattr(self_check, "SHAPES", ((3, 21),))
     return use
 
 
@@ -89,7 +90,7 @@ def test_the_text_explains_the_choice_and_warns_of_ptx(use_torch, capsys, monkey
 @pytest.mark.emulated
 @pytest.mark.parametrize(("index", "name", "value"), [(1, "dk", math.nan), (3, "dbias", 9)])
 def test_one_wrong_element_is_found(use_torch, doctor, monkeypatch, index, name, value):
-    backward = kernels.backward
+    backward = on_gpu.backward
 
     def spoil(*arguments):
         gradients = backward(*arguments)
@@ -97,12 +98,12 @@ def test_one_wrong_element_is_found(use_torch, doctor, monkeypatch, index, name,
             gradients[index].view(-1)[-1] = value
         return gradients
 
-    monkeypatch.setattr(kernels, "backward", spoil)
+    monkeypatch.setattr(on_gpu, "backward", spoil)
     with emulated("sm80"):
         report = doctor()
     assert [check["ok"] for check in report["gpus"][0]["checks"]] == [True, False, True, True]
     (problem,) = report["problems"]
-    assert f"wrong results in bfloat16 ({name} at width 32" in problem
+    assert f"wrong results in bfloat16 attention ({name} at width 32" in problem
 
 
 @pytest.mark.emulated
@@ -169,19 +170,18 @@ def test_a_driver_that_does_not_support_the_gpu(tmp_path, use_torch, doctor, gpu
 
 
 def test_the_module_that_stands_in_is_the_one_checked(tmp_path, use_torch, doctor, monkeypatch):
-    widths = set()
+    were_brief = set()
 
-    def check_dtype(ordinal, name, these):
-        widths.update(these)
-        return Check(name, 0, 1, "")
+    def check_dtype(ordinal, op, name, is_brief):
+        were_brief.add(is_brief)
+        return Check(op.name, name, 0, 1, "")
 
-    monkeypatch.setattr(node, "WIDTHS", (16, 32))
     monkeypatch.setattr(checks, "check_dtype", check_dtype)
     with Machine(tmp_path, [Gpu("Orin", (8, 7), 163 << 10, 16)]).active() as machine:
         machine.refuse("sm_80")
         with pytest.warns(RuntimeWarning, match="refused sm_80"):
             (gpu,) = doctor()["gpus"]
-    assert (gpu["ok"], gpu["module"], widths) == (True, "compute_80", {32})
+    assert (gpu["ok"], gpu["module"], were_brief) == (True, "compute_80", {True})
     assert "refused by the driver" in gpu["passed_over"]["sm_80"]
 
 

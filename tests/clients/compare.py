@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from benchmarks.client_layer import randomise
-from tests.ops.cases import BF16, F32, label, normal
+from tests.ops.common import BF16, F32, label, normal
 
 # Relative L2. Both sides round each of a block's few dozen steps at 6e-8; TF32 would give 1e-3.
 FLOAT32_LIMIT = 2e-5

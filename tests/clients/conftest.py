@@ -6,10 +6,14 @@ import os
 import pytest
 import torch
 
-from evoformer._ops import kernels, portable
+from evoformer._ops.attention import cpu
+from evoformer._torch import plans
 from evoformer.compat import hook, specs
-from evoformer.runtime import devices
+from evoformer.runtime.abi import Flag
+from evoformer.runtime.passes import Pass
 from tests.ops.conftest import one_family  # noqa: F401
+
+BACKWARD = int(Flag.BACKWARD)
 
 os.environ["LAYERNORM_TYPE"] = "torch"  # or Protenix compiles its own at import
 
@@ -61,9 +65,9 @@ def site(one_family, monkeypatch):  # noqa: F811
         monkeypatch.setattr(owner, name, counted)
 
     if one_family.name == "cpu":
-        count(portable, "forward", lambda _: "forward")
-        count(portable, "backward", lambda _: "backward")
+        count(cpu, "forward", lambda _: "forward")
+        count(cpu, "backward", lambda _: "backward")
     else:
-        monkeypatch.setattr(kernels, "_plans", {})  # a plan keeps the `run` that it was made with
-        count(devices.Pass, "run", lambda call: "backward" if len(call) > 10 else "forward")
+        monkeypatch.setattr(plans, "cache", {})  # a plan keeps the `run` that it was made with
+        count(Pass, "run", lambda call: ("forward", "backward")[call[0].problem.flags & BACKWARD])
     return site

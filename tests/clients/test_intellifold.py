@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.clients.compare import compare
-from tests.ops.cases import BF16
+from tests.ops.common import BF16
 
 
 @pytest.fixture

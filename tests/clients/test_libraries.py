@@ -6,8 +6,9 @@ import torch
 import evoformer
 from evoformer.compat import specs
 from tests.compat.raw import through
-from tests.ops.cases import BF16, F16, INPUTS, draw, label
-from tests.ops.reference import check
+from tests.ops.attention.cases import INPUTS, draw
+from tests.ops.attention.reference import check
+from tests.ops.common import BF16, F16, label
 
 
 def padded(site, dtype):

@@ -9,7 +9,7 @@ import torch
 from benchmarks import client_layer
 from evoformer.compat import specs
 from tests.clients.compare import compare
-from tests.ops.cases import BF16, F32, label
+from tests.ops.common import BF16, F32, label
 
 ROUTES = {
     "deepspeed": {"use_deepspeed_evo_attention": True},

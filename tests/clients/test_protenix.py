@@ -6,7 +6,7 @@ import pytest
 
 from evoformer.compat import cuequivariance
 from tests.clients.compare import compare, each_precision
-from tests.ops.cases import BF16, F32, label
+from tests.ops.common import BF16, F32, label
 
 
 @pytest.fixture

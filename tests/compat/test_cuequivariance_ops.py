@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from evoformer.compat.cuequivariance_ops import mask_to_kv_lengths, triangle_multiplicative_update
-from tests.ops.cases import BF16, F16, F64, label, normal, spans
+from tests.ops.attention.cases import spans
+from tests.ops.common import BF16, F16, F64, label, normal
 
 TOKENS, CHANNELS, HIDDEN = 5, 6, 4
 

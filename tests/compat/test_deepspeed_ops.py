@@ -7,9 +7,10 @@ import torch
 
 from evoformer.compat import deepspeed_ops as raw
 from tests.compat.raw import through
-from tests.ops.cases import BF16, DTYPES, F32, INPUTS, draw, label, spans
+from tests.ops.attention.cases import INPUTS, draw, spans
+from tests.ops.attention.reference import check, logits_of
+from tests.ops.common import BF16, DTYPES, F32, label
 from tests.ops.conftest import one_family  # noqa: F401
-from tests.ops.reference import check, logits_of
 
 
 @pytest.fixture

@@ -16,8 +16,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
 import evoformer
-from tests.ops.cases import normal
-from tests.ops.reference import plain
+from tests.ops.attention.reference import plain
+from tests.ops.common import normal
 
 pytestmark = pytest.mark.slow
 

@@ -13,8 +13,9 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.debug import CommDebugMode
 
 import evoformer
-from tests.ops.cases import F32, INPUTS, draw, run, via_attention, via_deepspeed, via_triangle
-from tests.ops.reference import assert_right
+from tests.ops.attention.cases import INPUTS, draw, run, via_attention, via_deepspeed, via_triangle
+from tests.ops.attention.reference import assert_right
+from tests.ops.common import F32
 from tests.standin.emulation import emulated
 
 pytestmark = pytest.mark.slow

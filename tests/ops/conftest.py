@@ -8,10 +8,9 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from evoformer._ops import kernels
-from tests.ops.cases import matmul_precision
-
-FAMILIES = ("generic", "sm70", "sm75", "sm80")
+from evoformer._torch import placement
+from tests.ops.common import matmul_precision
+from tests.standin.emulation import FAMILIES, emulated
 
 CPU = [pytest.param("cpu")]
 CUDA = [pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -49,11 +48,9 @@ def _using(name):
     # Some containers turn TF32 on for every program.
     with matmul_precision("highest"), contextlib.ExitStack() as stack:
         if name in FAMILIES:
-            from tests.standin.emulation import emulated
-
             stack.enter_context(emulated(name))
         patch = stack.enter_context(pytest.MonkeyPatch.context())
-        patch.setattr(kernels, "locate", functools.partial(_locate_poisoned, kernels.locate))
+        patch.setattr(placement, "locate", functools.partial(_locate_poisoned, placement.locate))
         yield Backend(name)
 
 

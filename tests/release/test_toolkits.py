@@ -104,9 +104,9 @@ def run_on_this_toolkit():
 
 
 def test_a_source_that_no_unit_compiles_fails_it(tree, capfd):
-    (tree / "csrc/kernels/new.cu").touch()
+    (tree / "csrc/ops/new.cu").touch()
     assert run_on_this_toolkit() == 1
-    assert "No unit compiles csrc/kernels/new.cu" in capfd.readouterr().err
+    assert "No unit compiles csrc/ops/new.cu" in capfd.readouterr().err
 
 
 def test_a_compiler_of_another_version_fails_it(tree, capfd):
@@ -117,6 +117,6 @@ def test_a_compiler_of_another_version_fails_it(tree, capfd):
 def test_it_compiles_and_reads_back(tree, monkeypatch, capfd):
     monkeypatch.setattr(command, "sample", lambda plan: sample(plan[:1]))
     assert run_on_this_toolkit() == 0
-    edit(tree, "kernels/staging.cu", "*out = 2;", "")
+    edit(tree, "ops/attention/staging/kernels.cu", "*out = 2;", "")
     assert run_on_this_toolkit() == 1
     assert "evoformer_gather_dbias compiled to nothing" in capfd.readouterr().err

@@ -42,8 +42,8 @@ def collect(folder):
         return found | {"doctor": _ask("doctor", modules)}
 
 
-def _passing_check(ordinal, dtype, widths):
-    return report.Check(dtype, 1e-6, 5e-5, "nowhere")
+def _passing_check(ordinal, op, dtype, is_brief):
+    return report.Check(op.name, dtype, 1e-6, 5e-5, "nowhere")
 
 
 def _ask(command, modules):

@@ -3,9 +3,10 @@
 import hashlib
 from pathlib import Path
 
+from evoformer._ops.registry import UNITS
+from evoformer.archs.families import family_of
 from evoformer.archs.gpus import Version
 from evoformer.archs.parser import parse_targets
-from evoformer.build.families import UNITS, family_of
 from evoformer.runtime import manifest
 from tests.standin.machine import ABI_HASH, launcher_library
 
@@ -14,13 +15,15 @@ def describe(archs, directory=Path("nowhere"), compiler=(12, 9), launcher_hash=N
     modules = []
     for target in parse_targets(archs):
         units = {}
-        for unit in UNITS[family_of(target)]:
+        for unit in UNITS[family_of(target).name]:
             file = f"{target}/{unit.name}.bin"
             kernels = dict.fromkeys(unit.kernels, manifest.Kernel(0, 32, 0))
             units[unit.name] = manifest.Unit(
                 file, hashlib.sha256(file.encode()).hexdigest(), kernels
             )
-        modules.append(manifest.Module(str(target), family_of(target), Version(*compiler), units))
+        modules.append(
+            manifest.Module(str(target), family_of(target).name, Version(*compiler), units)
+        )
     return manifest.Manifest(directory, ABI_HASH, "source", launcher_hash, tuple(modules))
 
 

@@ -12,11 +12,11 @@ import pytest
 
 from evoformer.errors import DriverError, InstallationError, UnsupportedDeviceError
 from evoformer.runtime import devices, manifest
+from tests.ops.attention.problems import backward_problem, problem, run
 from tests.standin import driver as standin
 from tests.standin.compiler import ROOT
 from tests.standin.driver import A10, A100, P100, T4, V100, Gpu, Result
 from tests.standin.machine import TARGETS, install, launcher_library
-from tests.standin.problems import backward_problem, problem, run
 
 FUTURE_GPU = Gpu("NVIDIA X900", (15, 0), 99 << 10, 200)
 KEPLER = Gpu("Tesla K80", (3, 7), 48 << 10, 13)
@@ -194,14 +194,14 @@ def test_a_refused_image_is_not_blamed_on_the_install(boot, image, cause):
     assert "Reinstall" not in str(caught.value)
 
 
-def test_a_unit_that_lacks_a_kernel_is_refused_at_the_first_forward_pass(boot):
+def test_a_unit_that_lacks_a_kernel_is_refused_before_any_launch(boot):
     machine = boot([A100])
     image = standin.image("sm_80", "sm80", "bf16_d32", ["evoformer_forward_bf16_d32"])
     machine.replace_unit("sm_80", "bf16_d32", image)
     cause = "NOT_FOUND.*evoformer_backward_queries_bf16_d32"
     with pytest.raises(InstallationError, match=rf"bf16_d32 of sm_80 .*{cause}.*Reinstall"):
-        devices.device(0).prepare(problem())
-    assert [module.unit for module in machine.driver.modules.values()] == ["staging"]
+        run(devices.device(0).prepare(backward_problem()))
+    assert not machine.driver.launches
 
 
 def test_a_launcher_from_another_build_is_refused(boot):
@@ -232,7 +232,8 @@ assert "libcuda" not in mapped and "libevoformer" not in mapped
 
 if child := os.fork():
     sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
-from tests.standin import driver, problems
+from tests.ops.attention import problems
+from tests.standin import driver
 standin = driver.Driver([driver.V100])
 standin.attach(driver.SONAME)
 problems.run(devices.device(0).prepare(problems.problem()))

@@ -5,12 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from evoformer._ops.plans import MAX_TILES
+from evoformer._ops.attention.abi import AttentionFlag
+from evoformer._ops.attention.plan import MAX_TILES
+from evoformer._ops.attention.units import units_of
+from evoformer.archs.families import FAMILIES
 from evoformer.archs.gpus import GPUS
-from evoformer.build.families import UNITS
 from evoformer.errors import DriverError
 from evoformer.runtime import devices
 from evoformer.runtime.abi import Flag, Type
+from tests.ops.attention.problems import STREAM, backward_problem, problem, run
 from tests.standin.driver import (
     A10,
     A100,
@@ -23,7 +26,6 @@ from tests.standin.driver import (
     Result,
     context_of,
 )
-from tests.standin.problems import STREAM, backward_problem, problem, run
 
 
 def kernels_launched(machine):
@@ -51,7 +53,7 @@ def test_a_backward_pass_gathers_the_bias_gradient_only_if_wanted(boot, dbias_ty
 
 
 @pytest.mark.parametrize(("rows", "launches"), [(23, 4), (24, 3)])
-def test_hoppers_key_pass_gathers_the_bias_gradient_of_many_rows_itself(boot, rows, launches):
+def test_hoppers_dkv_kernel_gathers_the_bias_gradient_of_many_rows_itself(boot, rows, launches):
     machine = boot([H100])
     run(devices.device(0).prepare(backward_problem(rows=rows)))
     assert len(kernels_launched(machine)) == launches
@@ -89,7 +91,8 @@ def test_every_unit_is_reached_and_fits_the_smallest_gpu_of_its_family(boot, gpu
             alone = sizes | {"rows": 1, "bias_type": element}
             run(device.prepare(problem(**alone)))
             run(device.prepare(backward_problem(**alone, dbias_type=element)))
-    built = {kernel for unit in UNITS[device.selection.module.family] for kernel in unit.kernels}
+    units = units_of(FAMILIES[device.selection.module.family])
+    built = {kernel for unit in units for kernel in unit.kernels}
     assert set(kernels_launched(machine)) == built
 
 
@@ -105,7 +108,7 @@ def test_every_unit_is_reached_and_fits_the_smallest_gpu_of_its_family(boot, gpu
         (H100, {"rows": 8, "flags": 0}, "bf16_d32"),
         (A100, {"rows": 1}, "bf16_d32"),
         (A100, {"rows": 1, "bias_type": Type.BF16}, "bf16_d32_single"),
-        (A100, {"flags": Flag.BIAS_PER_ROW, "bias_type": Type.BF16}, "bf16_d32_single"),
+        (A100, {"flags": AttentionFlag.BIAS_PER_ROW, "bias_type": Type.BF16}, "bf16_d32_single"),
         (H100, {"rows": 1, "bias_type": Type.BF16, "width": 128}, "bf16_d128_single"),
         (T4, {"rows": 1, "bias_type": Type.BF16}, "bf16_d32"),
         (V100, {"type": Type.F32, "flags": Flag.ALLOW_TF32}, "f32_d32"),
@@ -113,7 +116,7 @@ def test_every_unit_is_reached_and_fits_the_smallest_gpu_of_its_family(boot, gpu
 )
 def test_the_unit_for_a_problem(boot, gpu, changes, unit):
     boot([gpu])
-    assert devices.device(0).prepare(problem(**changes)).unit == unit
+    assert devices.device(0).prepare(problem(**changes)).units == ("staging", unit)
 
 
 @pytest.mark.parametrize("own", [0, context_of(0), context_of(1)], ids=["none", "other", "same"])

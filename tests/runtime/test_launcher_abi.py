@@ -1,4 +1,4 @@
-"""The ctypes mirror agrees with the C header, as the host compiler lays it out."""
+"""The ctypes mirrors agree with the C++ headers, as the host compiler lays them out."""
 
 import ctypes
 import enum
@@ -8,29 +8,34 @@ import subprocess
 
 import pytest
 
+from evoformer._ops.attention.abi import Problem
+from evoformer._ops.registry import ops
+from evoformer.archs.families import Feature
 from evoformer.errors import InstallationError
 from evoformer.runtime import abi, devices
-from evoformer.runtime.manifest import FAMILIES
+from tests.ops.attention.problems import problem
 from tests.standin.compiler import CSRC, compile_cached, including
 from tests.standin.driver import A100
 from tests.standin.machine import TARGETS, install, launcher_library
 
 HEADER = CSRC / "include" / "evoformer.h"
 
-
-STRUCTURES = (*abi.STRUCTURES, abi.Fact)
+STRUCTURES = {f"evo_{kind.__name__.lower()}": kind for kind in (*abi.STRUCTURES, abi.Fact)}
+PROBLEMS = {f"evo::{op.name}::Problem": op.problem for op in ops()}
 
 
 def evaluate_in_c(expressions):
+    headers = including(HEADER, *(f"ops/{op.name}/host/problem.h" for op in ops()))
     lines = "".join(f'printf("%ld\\n", (long)({expression}));\n' for expression in expressions)
-    source = f"{including(HEADER)}#include <stdio.h>\nint main() {{\n{lines}}}"
-    output = subprocess.check_output([compile_cached("evaluate", source)], text=True)
+    source = f"{headers}#include <stdio.h>\nint main() {{\n{lines}}}"
+    program = compile_cached("evaluate", source, [f"-I{CSRC}"])
+    output = subprocess.check_output([program], text=True)
     return dict(zip(expressions, map(int, output.split()), strict=True))
 
 
-@pytest.mark.parametrize("structure", STRUCTURES, ids=lambda structure: structure.__name__)
-def test_sizes_offsets_and_kinds_of_fields(structure):
-    name = f"evo_{structure.__name__.lower()}"
+@pytest.mark.parametrize("name", STRUCTURES | PROBLEMS)
+def test_sizes_offsets_and_kinds_of_fields(name):
+    structure = (STRUCTURES | PROBLEMS)[name]
     expected = {
         f"sizeof({name})": ctypes.sizeof(structure),
         f"alignof({name})": ctypes.alignment(structure),
@@ -44,50 +49,58 @@ def test_sizes_offsets_and_kinds_of_fields(structure):
 
 
 def test_every_structure_is_mirrored():
-    declared = re.findall(r"^typedef struct \{.*?^\} evo_(\w+);", HEADER.read_text(), re.M | re.S)
-    assert sorted(declared) == sorted(structure.__name__.lower() for structure in STRUCTURES)
+    declared = re.findall(r"^typedef struct \{.*?^\} (\w+);", HEADER.read_text(), re.M | re.S)
+    assert sorted(declared) == sorted(STRUCTURES)
 
 
 def test_every_constant_is_mirrored():
     bodies = re.findall(r"typedef enum \{(.*?)\}", HEADER.read_text(), re.S)
     declared = sorted(set(re.findall(r"EVO_\w+", "".join(bodies))))
-    mirrored = {f"EVO_{member.name}": member.value for enum in abi.ENUMS for member in enum}
-    assert evaluate_in_c(declared) == mirrored
+    kinds = set(abi.ENUMS) - {Feature}
+    assert evaluate_in_c(declared) == {f"EVO_{m.name}": m.value for kind in kinds for m in kind}
+    features = re.findall(r"^  k\w+ = 1 <<", (CSRC / "common/features.h").read_text(), re.M)
+    assert len(features) == len(Feature)
 
 
-def test_a_packed_call_is_the_structure():
-    values = range(1, len(abi.CALL_FIELDS) + 1)
-    assert abi.CALL.pack(*values) == bytes(abi.Call(*values))
+def test_a_call_that_lacks_an_operand_never_reaches_the_launcher(boot):
+    driver = boot([A100]).driver
     with pytest.raises(struct.error):
-        abi.CALL.pack(*values[1:])
+        devices.device(0).prepare(problem()).run(0, 128, [16] * (len(Problem.operands) - 1))
+    assert not driver.launches
 
 
-def test_the_manifest_names_the_launchers_families():
-    assert tuple(family.name.lower() for family in abi.Family) == FAMILIES
+def _problem_with(**changes):
+    members = {name: getattr(Problem, name) for name in ("op", "operands", "enums", "_fields_")}
+    return type("Problem", (abi.OpProblem,), members | changes)()
 
 
-def _with_fields(fields):
-    changed = type("Problem", (ctypes.Structure,), {"_fields_": fields})
-    return tuple(changed if structure is abi.Problem else structure for structure in abi.STRUCTURES)
-
-
-_FIELDS = abi.Problem._fields_
+_FIELDS = Problem._fields_
 
 
 @pytest.mark.parametrize(
-    ("table", "changed", "named"),
+    ("changes", "named"),
     [
-        ("STRUCTURES", _with_fields((_FIELDS[1], _FIELDS[0], *_FIELDS[2:])), "evo_problem, batch"),
-        ("STRUCTURES", _with_fields((*_FIELDS, ("gate", abi.Strides))), "evo_problem, gate"),
-        ("STRUCTURES", _with_fields(_FIELDS[:-1]), "evo_problem, dbias"),
-        ("ENUMS", (*abi.ENUMS, enum.IntEnum("Type", {"F16": 9})), "EVO_F16"),
+        ({"_fields_": (_FIELDS[1], _FIELDS[0], *_FIELDS[2:])}, "Problem, batch"),
+        ({"_fields_": (*_FIELDS, ("gate", ctypes.c_int64))}, "Problem, gate"),
+        ({"_fields_": _FIELDS[:-1]}, "Problem, dbias"),
+        ({"operands": Problem.operands[::-1]}, "Operands, bias"),
+        ({"enums": (enum.IntEnum("Flag", {"BIAS_PER_ROW": 64}),)}, "EVO_BIAS_PER_ROW"),
+        ({"op": "later"}, "no evo_facts_later"),
     ],
-    ids=["moved field", "new field", "lost field", "other constant"],
+    ids=["moved field", "new field", "lost field", "moved operand", "other constant", "new op"],
 )
-def test_a_launcher_that_python_would_misread_is_refused(boot, monkeypatch, table, changed, named):
+def test_an_op_that_the_launcher_would_misread_is_refused(boot, changes, named):
     driver = boot([A100]).driver
-    monkeypatch.setattr(abi, table, changed)
     with pytest.raises(InstallationError, match=f"{named}.*pip install -e"):
+        devices.device(0).prepare(_problem_with(**changes))
+    assert not driver.modules
+
+
+@pytest.mark.parametrize("name", ["F16", "TMA"])
+def test_a_launcher_that_python_would_misread_is_refused(boot, monkeypatch, name):
+    driver = boot([A100]).driver
+    monkeypatch.setattr(abi, "ENUMS", (*abi.ENUMS, enum.IntEnum("Changed", {name: 9})))
+    with pytest.raises(InstallationError, match=f"EVO_{name}.*pip install -e"):
         devices.device(0)
     assert not driver.calls
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from evoformer.runtime import devices
-from tests.ops.cases import draw, run
-from tests.ops.reference import assert_right
+from tests.ops.attention.cases import draw, run
+from tests.ops.attention.reference import assert_right
 from tests.standin.emulation import emulated
 from tests.standin.kernels import KernelFault
 

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from evoformer._binary.elf import Elf
-from evoformer.build import families
+from evoformer.build import options
 from evoformer.runtime.launcher_file import LauncherHash, check_launcher, hash_launcher
 from tests.standin.compiler import compile_cached
 from tests.standin.machine import ABI_HASH, launcher_library
@@ -78,7 +78,7 @@ def library(request):
         return launcher_library().read_bytes()
     if "gold" in request.param and not shutil.which("ld.gold"):
         pytest.skip("needs ld.gold")
-    flags = [*families.LAUNCHER_OPTIONS, request.param]
+    flags = [*options.LAUNCHER_OPTIONS, request.param]
     return compile_cached("small.so", SMALL_SOURCE, flags).read_bytes()
 
 
@@ -93,7 +93,7 @@ def test_packagers_may_strip_it_and_rewrite_its_rpath(library, edit, tmp_path):
 
 
 def test_spack_may_relocate_its_rpath_in_place():
-    flags = [*families.LAUNCHER_OPTIONS, "-Wl,-rpath,/spack/old/lib,-z,now"]
+    flags = [*options.LAUNCHER_OPTIONS, "-Wl,-rpath,/spack/old/lib,-z,now"]
     image = compile_cached("small.so", SMALL_SOURCE, flags).read_bytes()
     moved = image.replace(b"/spack/old/lib", b"/new/lib".ljust(14, b"\0"))
     assert moved != image and hash_launcher(moved) == hash_launcher(image)

@@ -4,8 +4,8 @@ import pytest
 
 from evoformer.errors import DriverError, InstallationError
 from evoformer.runtime import devices
+from tests.ops.attention.problems import backward_problem, problem, run
 from tests.standin.driver import A100, V100, Gpu
-from tests.standin.problems import backward_problem, problem, run
 
 ORIN = Gpu("Orin", (8, 7), 163 << 10, 16)
 
@@ -35,7 +35,7 @@ def test_a_spare_of_another_family_gets_its_own_plan(boot):
     with pytest.warns(RuntimeWarning, match="runs compute_70"):
         prepared = devices.device(0).prepare(problem(rows=1))
     run(prepared)
-    assert (prepared.unit, launched(machine)) == ("bf16_d32", {"compute_70"})
+    assert (prepared.units[-1], launched(machine)) == ("bf16_d32", {"compute_70"})
 
 
 def test_a_module_that_has_served_a_call_is_never_left(boot):

@@ -1,15 +1,12 @@
 """compute-sanitizer vouches only for the kernels that tests/ops/sanitize.py launches."""
 
-import sys
-
 import pytest
 import torch
 
-from evoformer._ops import kernels
-from evoformer.build.families import UNITS
+from evoformer._ops.registry import UNITS
+from evoformer._torch import placement, plans
 from evoformer.runtime import devices
 from tests.ops import sanitize
-from tests.ops.cases import matmul_precision
 from tests.standin.driver import A10, H100, P100, T4, V100
 
 
@@ -21,11 +18,9 @@ def _zeros(shape, strides, dtype):
 @pytest.mark.parametrize("gpu", [P100, V100, T4, A10, H100], ids=lambda gpu: gpu.name)
 def test_the_sanitizers_calls_reach_every_kernel(boot, monkeypatch, gpu):
     driver = boot([gpu]).driver
-    monkeypatch.setattr(kernels, "locate", lambda tensor: (0, 0, _zeros))
-    monkeypatch.setattr(kernels, "_plans", {})
-    monkeypatch.setattr(sys, "argv", ["sanitize.py", "--device", "cpu"])
-    with matmul_precision("highest"):
-        sanitize.main()
+    monkeypatch.setattr(placement, "locate", lambda tensor: (0, 0, _zeros))
+    monkeypatch.setattr(plans, "cache", {})
+    sanitize.main(["--device", "cpu"])
     units = UNITS[devices.device(0).selection.module.family]
     built = {kernel for unit in units for kernel in unit.kernels}
     assert {launch.function.name for launch in driver.launches} == built

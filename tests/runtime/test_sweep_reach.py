@@ -10,27 +10,29 @@ from unittest import mock
 import pytest
 import torch
 
-from evoformer._ops import kernels
-from evoformer.build.families import UNITS
+from evoformer._ops.attention.abi import AttentionFlag, Problem
+from evoformer._ops.attention.units import units_of
+from evoformer._torch import placement, plans
+from evoformer.archs.families import FAMILIES
 from evoformer.runtime import abi, devices
-from evoformer.runtime.abi import Flag, Type
-from tests.ops import sweep
+from evoformer.runtime.abi import Type
+from tests.ops.attention import sweep
+from tests.ops.attention.problems import problem
 from tests.standin.compiler import CSRC, compile_cached, including
-from tests.standin.problems import problem
 
-# The sweep is drawn once for the whole file.
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("sweep")]
+pytestmark = pytest.mark.slow
 
-_PLAN_HEADER = (CSRC / "launcher/plan.h").read_text()
+_PLAN_HEADER = (CSRC / "ops/attention/host/plan.h").read_text()
 FLAGS = re.findall(r"bool (\w+);", _PLAN_HEADER.split("struct PlanFlags")[1].split("};")[0])
 
 _PROBE = f"""
-static_assert(sizeof(evo::PlanFlags) == {len(FLAGS)}, "a flag was missed");
-extern "C" int probe(int family, const evo_problem* asked, evo_plan* out, evo::PlanFlags* flags) {{
-  evo::Plan plan;
+using namespace evo::attention;
+static_assert(sizeof(PlanFlags) == {len(FLAGS)}, "a flag was missed");
+extern "C" int probe(unsigned features, const Problem* asked, evo_plan* out, PlanFlags* flags) {{
+  Plan plan{{}};
   evo_error error;
-  EVO_TRY(evo::make_plan(evo::Family(family), *asked, &plan, &error));
-  plan.variant.write_name(out->unit);
+  evo::Planner planner({{features}}, *out, &error);
+  EVO_TRY(make_plan(*asked, planner, &plan));
   *flags = plan;
   return EVO_OK;
 }}
@@ -39,17 +41,17 @@ extern "C" int probe(int family, const evo_problem* asked, evo_plan* out, evo::P
 
 @functools.cache
 def _probe():
-    sources = including(*sorted((CSRC / "launcher").glob("*.cpp")))
-    flags = ["-shared", f"-I{CSRC}", '-DEVO_ABI_HASH=""']
-    return ctypes.CDLL(str(compile_cached("planner.so", sources + _PROBE, flags))).probe
+    source = including("ops/attention/host/plan.cpp") + _PROBE
+    return ctypes.CDLL(str(compile_cached("planner.so", source, ["-shared", f"-I{CSRC}"]))).probe
 
 
 def planned(family, asked):
     """The unit and the names of its flags, or None if the planner refuses."""
     plan, flags = abi.Plan(), (ctypes.c_bool * len(FLAGS))()
-    if _probe()(abi.Family[family.upper()], ctypes.byref(asked), ctypes.byref(plan), flags):
+    if _probe()(int(FAMILIES[family].features), ctypes.byref(asked), ctypes.byref(plan), flags):
         return None
-    return plan.unit.decode(), *itertools.compress(FLAGS, flags)
+    unit = next(kernel.unit for kernel in plan.kernels if kernel.unit not in (b"", b"staging"))
+    return unit.decode(), *itertools.compress(FLAGS, flags)
 
 
 @functools.cache
@@ -59,10 +61,10 @@ def every_kind_of_problem():
     problems = []
     for rows, heads, width in itertools.product((1, 2, 3, 30, 3000), (1, 300), (8, 24, 40, 72)):
         sized = problem(rows, heads, width=width)
-        for axes in itertools.product(floats[1:], floats, floats, range(2 * max(Flag))):
-            if rows == 1 and axes[-1] & Flag.BIAS_PER_ROW:
+        for axes in itertools.product(floats[1:], floats, floats, range(2 * max(AttentionFlag))):
+            if rows == 1 and axes[-1] & AttentionFlag.BIAS_PER_ROW:
                 continue  # the front end counts that as shared
-            made = abi.Problem.from_buffer_copy(sized)
+            made = Problem.from_buffer_copy(sized)
             made.type, made.bias_type, made.dbias_type, made.flags = axes
             problems.append(made)
     return problems
@@ -76,9 +78,10 @@ def swept_problems():
     def prepare(made):
         return SimpleNamespace(workspace_bytes=0, run=lambda *_: asked.append((call, made)))
 
-    place = 0, 0, kernels.allocator(torch.device("cpu"))
+    place = 0, 0, placement.allocator(torch.device("cpu"))
     with (
-        mock.patch.multiple(kernels, locate=lambda tensor: place, _plans={}),
+        mock.patch.object(placement, "locate", lambda tensor: place),
+        mock.patch.object(plans, "cache", {}),
         mock.patch.object(devices, "device", lambda ordinal: SimpleNamespace(prepare=prepare)),
     ):
         for call in sweep.calls():
@@ -86,14 +89,15 @@ def swept_problems():
     return asked
 
 
-@pytest.mark.parametrize("family", UNITS)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_the_sweep_reaches_every_unit_with_every_combination_of_flags(family):
     possible = {planned(family, made) for made in every_kind_of_problem()} - {None}
-    assert {unit for unit, *_ in possible} == {unit.name for unit in UNITS[family]} - {"staging"}
+    built = {unit.name for unit in units_of(FAMILIES[family])}
+    assert {unit for unit, *_ in possible} == built - {"staging"}
     assert {planned(family, made) for _, made in swept_problems()} == possible
 
 
-@pytest.mark.parametrize("family", UNITS)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_every_unit_meets_every_kind_of_mask_and_size_of_logits(family):
     met = {
         (planned(family, made)[0], value)
@@ -106,7 +110,7 @@ def test_every_unit_meets_every_kind_of_mask_and_size_of_logits(family):
 
 def test_staging_meets_every_pair_of_types():
     met = {(made.bias_type, made.mask_type) for _, made in swept_problems()}
-    assert met == set(itertools.product(set(Type) - {Type.BOOL, Type.LENGTHS}, Type))
+    assert met == set(itertools.product(set(Type) - {Type.BOOL, Type.I32}, Type))
 
 
 def test_hoppers_units_never_get_a_bias_for_each_row():

@@ -24,7 +24,7 @@ TORCH = torch_builds.parse_build("2.10.0", "12.8", "sm_70 sm_80 sm_90")
 CHECKS = SimpleNamespace(
     LIMITS={"float16": 1},
     run_torch_kernel=lambda ordinal: None,
-    check_dtype=lambda ordinal, dtype, widths: Check(dtype, 0, 1, ""),
+    check_dtype=lambda ordinal, op, dtype, is_brief: Check(op.name, dtype, 0, 1, ""),
 )
 
 

@@ -230,9 +230,6 @@ class Driver:
         _require(same_major and target.capability <= gpu, Result.NO_BINARY_FOR_GPU)
         self._publish(self.modules, module, loaded)
 
-    def cuModuleUnload(self, module: Address):
-        _require(self.modules.pop(module, None), Result.INVALID_HANDLE)
-
     def cuModuleGetFunction(self, function: Address, module: Address, name: Text):
         _require(module in self.modules, Result.INVALID_HANDLE)
         _require(name.decode() in self.modules[module].kernels, Result.NOT_FOUND)

@@ -3,31 +3,28 @@
 import contextlib
 import ctypes
 import functools
-import math
 import tempfile
 import threading
 from pathlib import Path
 from unittest import mock
 
-from evoformer._ops import kernels
-from evoformer.build.families import UNITS
-from evoformer.runtime import abi, devices
-from tests.standin.driver import A10, P100, T4, V100
+from evoformer._ops.registry import UNITS
+from evoformer._torch import placement, plans
+from evoformer.archs import families
+from evoformer.archs.gpus import GPUS
+from evoformer.archs.targets import Target
+from evoformer.runtime.passes import Pass
+from tests.standin.driver import Gpu
 from tests.standin.kernels import unit_library
-from tests.standin.machine import Machine
+from tests.standin.machine import TARGETS, Machine
 
-# The GPU with the least shared memory in each family.
-_GPUS = {"generic": P100, "sm70": V100, "sm75": T4, "sm80": A10}
-FAMILIES = tuple(_GPUS)
+FAMILIES = tuple(
+    name for name, family in families.FAMILIES.items() if not family.has(families.Feature.WGMMA)
+)
 
-_ELEMENT_BYTES = {
-    **{abi.Type.ABSENT: 0, abi.Type.BOOL: 1, abi.Type.F16: 2, abi.Type.BF16: 2},
-    **{abi.Type.F32: 4, abi.Type.LENGTHS: 4, abi.Type.F64: 8},
-}
-_OPERANDS = abi.CALL_FIELDS[abi.CALL_FIELDS.index("q") :]
 _POISON = 0xFF  # a NaN in every float type
 
-_run = devices.Pass.run
+_run = Pass.run
 _call = threading.local()
 
 
@@ -38,33 +35,39 @@ def emulated(family):
     machine.driver.launches.clear()
     machine.driver.calls.clear()
 
-    def run(prepared, stream, workspace, *addresses):
-        _call.extents = _extents(prepared._owned[0], dict(zip(_OPERANDS, addresses, strict=False)))
+    def run(prepared, stream, workspace, operands):
+        _call.extents = list(_extents(prepared.problem, operands))
         _call.extents.append((workspace, workspace + prepared.workspace_bytes, True))
         ctypes.memset(workspace, _POISON, prepared.workspace_bytes)
         try:
-            _run(prepared, stream, workspace, *addresses)
+            _run(prepared, stream, workspace, operands)
         finally:
             machine.driver.raise_crash()
 
     with (
         machine.active(),
-        mock.patch.object(devices.Pass, "run", run),
-        mock.patch.multiple(kernels, locate=_locate, _plans={}),
+        mock.patch.object(Pass, "run", run),
+        mock.patch.object(placement, "locate", _locate),
+        mock.patch.object(plans, "cache", {}),
     ):
         yield machine.driver
 
 
 def _locate(tensor):
     assert not tensor.is_cuda, "emulated kernels cannot read a real GPU's memory"
-    return (0, 0, kernels.allocator(tensor.device)) if tensor.is_cpu else None
+    return (0, 0, placement.allocator(tensor.device)) if tensor.is_cpu else None
 
 
 @functools.cache
 def _machine(family):
+    """Has the GPU of that family with the least shared memory."""
+    served = [gpu for gpu in GPUS if families.family_of(Target(False, gpu)).name == family]
+    gpu = min(served, key=lambda gpu: GPUS[gpu].shared_kib)
+    targets = dict.fromkeys([*TARGETS, str(Target(False, served[0]))])
     directory = tempfile.TemporaryDirectory(prefix="evoformer-emulated-")
-    # With one SM, even small problems put several rows in a block, as real ones do.
-    machine = Machine(Path(directory.name), [_GPUS[family]._replace(multiprocessors=1)])
+    # With one SM, even small problems give a block several pieces of work, as real ones do.
+    smallest = Gpu(GPUS[gpu].examples, gpu, GPUS[gpu].shared_kib << 10, multiprocessors=1)
+    machine = Machine(Path(directory.name), [smallest], targets)
     machine.owned_directory = directory
     machine.driver.execute = _execute
     return machine
@@ -79,34 +82,9 @@ def _execute(launch, argument):
 
 def _extents(problem, addresses):
     """The (begin, end, writable) of each operand. Dense results are poisoned on the way."""
-    batch, rows, heads = problem.batch, problem.rows, problem.heads
-    queries = batch, rows, heads, problem.queries, problem.width
-    keys = batch, rows, heads, problem.keys, problem.width
-    bias_rows = rows if problem.flags & abi.Flag.BIAS_PER_ROW else 1
-    bias = batch, bias_rows, heads, problem.queries, problem.keys
-    mask = batch, rows, 1, 1, 1 if problem.mask_type == abi.Type.LENGTHS else problem.keys
-    shapes = {
-        **dict.fromkeys(("q", "out", "dout", "dq"), queries),
-        **dict.fromkeys(("k", "v", "dk", "dv"), keys),
-        **{"mask": mask, "bias": bias, "dbias": bias},
-    }
-    floats_per_head = {"statistics": 2 * problem.queries, "dmask": problem.keys}
-    backward = problem.flags & abi.Flag.BACKWARD
-    results = ("dq", "dk", "dv", "dbias", "dmask") if backward else ("out", "statistics")
-
-    extents = []
-    for name, address in addresses.items():
-        if not address:
-            continue
-        if name in floats_per_head:
-            element, count = 4, batch * rows * heads * floats_per_head[name]
-            span = count
-        else:
-            element = _ELEMENT_BYTES[getattr(problem, f"{name}_type", problem.type)]
-            strides = [getattr(getattr(problem, name), axis) for axis, _ in abi.Strides._fields_]
-            span = 1 + sum((n - 1) * step for n, step in zip(shapes[name], strides, strict=True))
-            count = math.prod(shapes[name])
-        if name in results and span == count:
-            ctypes.memset(address, _POISON, span * element)
-        extents.append((address, address + span * element, name in results))
-    return extents
+    for name, address in zip(problem.operands, addresses, strict=True):
+        if address:
+            extent = problem.extent(name)
+            if extent.is_result and extent.is_dense:
+                ctypes.memset(address, _POISON, extent.bytes)
+            yield address, address + extent.bytes, extent.is_result

@@ -66,7 +66,7 @@ class Library:
 
 @functools.cache
 def unit_library(unit):
-    """`unit` is an entry of the builder's table, evoformer.build.families.UNITS."""
+    """`unit` is an entry of the builder's table, evoformer._ops.registry.UNITS."""
     return Library(unit.name, including(unit.source), unit.kernels, unit.defines)
 
 

@@ -7,9 +7,12 @@ import itertools
 import os
 from unittest import mock
 
+from evoformer._ops import registry
+from evoformer.archs.families import family_of
 from evoformer.archs.gpus import Version
 from evoformer.archs.targets import Target
-from evoformer.build import families
+from evoformer.build import options
+from evoformer.build.sources import Sources
 from evoformer.runtime import devices, manifest
 from tests.standin import driver
 from tests.standin.compiler import CSRC, compile_cached, including
@@ -22,11 +25,11 @@ _serial = itertools.count()
 
 @functools.cache
 def launcher_library():
-    flags = [*families.LAUNCHER_OPTIONS, f"-I{CSRC}", f'-DEVO_ABI_HASH="{ABI_HASH}"']
-    sources = sorted(CSRC.glob(families.LAUNCHER_SOURCES))
+    flags = [*options.LAUNCHER_OPTIONS, f"-I{CSRC}", f'-DEVO_ABI_HASH="{ABI_HASH}"']
+    sources = [CSRC / name for name in Sources(CSRC).host_files]
     objects = [compile_cached(f"{s.stem}.o", including(s), [*flags, "-c"]) for s in sources]
     return compile_cached(
-        manifest.LAUNCHER_NAME, "", flags, [*objects, *families.LAUNCHER_LIBRARIES]
+        manifest.LAUNCHER_NAME, "", flags, [*objects, *options.LAUNCHER_LIBRARIES]
     )
 
 
@@ -35,9 +38,9 @@ def install(directory, targets, launcher):
     (directory / manifest.LAUNCHER_NAME).write_bytes(launcher)
     modules = []
     for target in targets:
-        family = families.family_of(Target.from_name(target))
+        family = family_of(Target.from_name(target)).name
         units = {}
-        for unit in families.UNITS[family]:
+        for unit in registry.UNITS[family]:
             image = driver.image(target, family, unit.name, unit.kernels)
             units[unit.name] = _write_unit(directory, target, unit.name, image, unit.kernels)
         modules.append(manifest.Module(target, family, Version(12, 9), units))
@@ -82,8 +85,8 @@ class Machine:
 
     def refuse(self, target, *names):
         """Makes the driver refuse the named units of a module, or else all of them."""
-        family = families.family_of(Target.from_name(target))
-        for name in names or [unit.name for unit in families.UNITS[family]]:
+        family = family_of(Target.from_name(target)).name
+        for name in names or [unit.name for unit in registry.UNITS[family]]:
             self.replace_unit(target, name, driver.image("sm_10", family, name, []))
 
     def _renamed(self, library):

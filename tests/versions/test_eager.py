@@ -1,4 +1,4 @@
-"""What must hold on every torch. ci/torches runs this beside tests/ops/test_tracing.py."""
+"""What must hold on every torch. ci/torches runs this beside each op's test_tracing.py."""
 
 import contextlib
 
@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import evoformer
-from tests.ops.cases import F32, draw, run, via_attention, via_deepspeed, via_triangle
-from tests.ops.reference import assert_right, plain
+from tests.ops.attention.cases import draw, run, via_attention, via_deepspeed, via_triangle
+from tests.ops.attention.reference import assert_right, plain
+from tests.ops.common import F32
 from tests.standin.emulation import emulated
 
 CALLS = [via_attention, via_deepspeed, via_triangle]

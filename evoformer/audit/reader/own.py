@@ -11,12 +11,12 @@ from pathlib import Path
 
 from evoformer._binary.cubin import read_cubin
 from evoformer._binary.ptx import read_ptx
+from evoformer._ops import registry
 from evoformer.archs.targets import Target
 from evoformer.audit import contents
 from evoformer.audit.inventory import Binary, Fatbin, Image, OwnModules
 from evoformer.audit.reader.limits import Unreadable, within_memory
 from evoformer.audit.reader.sources import Memory, Opener
-from evoformer.build import families
 from evoformer.errors import InstallationError
 from evoformer.runtime.launcher_file import check_launcher, cpu_mismatch
 from evoformer.runtime.manifest import (
@@ -24,6 +24,7 @@ from evoformer.runtime.manifest import (
     MANIFEST_NAME,
     Manifest,
     Module,
+    packaged_native_dir,
     parse_manifest,
 )
 
@@ -119,10 +120,13 @@ class OwnFolder:
 
     def _is_this_version(self) -> bool:
         """Whether the package around the modules has our own table of kernels."""
-        opener = self._files.get(posixpath.join(posixpath.dirname(self._path), "build/families.py"))
+        return all(map(self._has_our_file, registry.DEFINING_FILES))
+
+    def _has_our_file(self, name: str) -> bool:
+        opener = self._files.get(posixpath.join(posixpath.dirname(self._path), name))
         if not opener:
             return False
-        ours = Path(families.__file__).read_bytes()
+        ours = (packaged_native_dir().parent / name).read_bytes()
         try:
             with opener() as theirs:
                 return theirs.head(len(ours) + 1) == ours

@@ -1,9 +1,16 @@
 // What a problem needs: a variant of the kernels, and a workspace. A pure function of the problem.
 #pragma once
 
-#include "launcher/unit.h"
+#include "launcher/planner.h"
+#include "ops/attention/host/problem.h"
+#include "ops/attention/host/variant.h"
 
-namespace evo {
+namespace evo::attention {
+
+// The slots of a plan's kernels.
+enum Slot { kStageSlot, kGatherSlot, kForwardSlot, kDqSlot, kDkvSlot };
+
+constexpr int slot_of(Kernel kernel) { return kForwardSlot + static_cast<int>(kernel); }
 
 // Each choice that changes what a unit's kernels do. A test holds the GPU suite's sweep to every
 // combination that can occur, so a new choice belongs here.
@@ -14,13 +21,14 @@ struct PlanFlags {
   bool vectorised;
   bool exact_maximum;
   bool packed_bias;
-  bool direct_dbias;       // the query pass writes the caller's tensor itself
+  bool direct_dbias;       // the dq kernel writes the caller's tensor itself
   bool summed_dbias;       // it adds to the workspace, from which the gradient is gathered
   bool ordered;            // each group of a launch sums into a copy of its own
-  bool keys_gather_dbias;  // the key pass's spare warps gather, which saves a launch
+  bool dkv_gathers_dbias;  // the dk/dv kernel's spare warps gather, which saves a launch
 };
 
 struct Plan : PlanFlags {
+  Problem problem;
   Variant variant;
   int padded_queries, padded_keys;
   i64 plane_rows;    // of the bias, in each batch
@@ -28,12 +36,12 @@ struct Plan : PlanFlags {
   int dbias_copies;  // 0 unless the gradient is summed
 
   // Offsets into the workspace, in bytes. Index 1 is the transposed bias.
-  i64 bias[2], wild[2], mask, summaries, dbias, handover, unusual;
-  i64 workspace_bytes;
+  i64 bias[2], outliers[2], mask, summaries, dbias, query_terms, needs_residual;
 
   i64 plane_floats() const { return i64{padded_queries} * padded_keys; }
+  bool launches_gather() const { return summed_dbias && !dkv_gathers_dbias; }
 };
 
-int make_plan(Family family, const evo_problem& problem, Plan* plan, evo_error* error);
+int make_plan(const Problem& problem, Planner& planner, Plan* plan);
 
-}  // namespace evo
+}  // namespace evo::attention

@@ -1,12 +1,13 @@
-// Describes the Hopper kernels' tensors to the copy engine.
+// Describes the Hopper kernels' tensors to TMA.
 #pragma once
 
-#include "ops/attention/sm90/tiling.h"
-#include "launcher/unit.h"
+#include "launcher/tensor_map.h"
+#include "ops/attention/host/variant.h"
 
-namespace evo {
+namespace evo::attention {
 
 // Fills the maps from `params->attention`. The GPU's context must be current.
-int encode_tensor_maps(const Variant& variant, Pass pass, HopperParams* params, evo_error* error);
+int encode_tensor_maps(const Variant& variant, Kernel kernel, HopperParams* params,
+                       evo_error* error);
 
-}  // namespace evo
+}  // namespace evo::attention
