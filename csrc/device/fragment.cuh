@@ -1,7 +1,9 @@
-// The register layout that all families share, which is that of the m16n8 accumulator.
+// A fragment is a strip of 16 matrix rows in a warp's registers. Every family uses the same layout,
+// that of the mma.m16n8 accumulator, so arithmetic on fragments is written once.
 //
-// A warp holds a strip of 16 rows. For each j, lane 4g + t holds columns 8j + 2t and 8j + 2t + 1 of
-// row g (values 0 and 1) and of row g + 8 (values 2 and 3). `half` names one of those two rows.
+// Columns come in groups of eight, numbered j. In each group, lane 4g + t holds columns 2t and 2t +
+// 1 of row g (values 0 and 1) and of row g + 8 (values 2 and 3). `half` selects one of those two
+// rows. The four lanes with the same g are a quad.
 #pragma once
 
 #include "common/shapes.h"
@@ -12,11 +14,11 @@ namespace evo {
 template <int Count>
 using Fragment = float[Count / 8][4];
 
-// A vector's values for the lane's columns of a fragment.
+// The lane's part of a vector that has one value for each column of a fragment.
 template <int Count>
 using Columns = float[Count / 8][2];
 
-// A fragment rounded for use as the left factor of a product: [j][half].
+// A fragment rounded to be the A operand of a product, indexed [j][half].
 template <class Mma, int Count>
 using OperandA = typename Mma::Pair[Count / 8][2];
 
@@ -24,9 +26,10 @@ using OperandA = typename Mma::Pair[Count / 8][2];
 template <class T, int Width>
 constexpr int kPitch = Width + 16 / sizeof(T);
 
-// Where the hardware's lanes are the layout's lanes.
+// For every Mma but Volta's, a thread's lane in the layout is its lane ID.
 struct PlainLanes {
-  static constexpr int kQuadBit = 1;  // lanes that differ in this bit and the next share rows
+  static constexpr int kQuadBit =
+      1;  // the lanes of a quad differ in this bit of their ID and the next
   static __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
 };
 
@@ -49,7 +52,7 @@ __device__ __forceinline__ float quad_pick(float x, int t) {
   return __shfl_sync(kAllLanes, x, (threadIdx.x % 32 & ~kQuad) | t * Mma::kQuadBit);
 }
 
-// For engines whose weights stay floats.
+// The sums of the lane's two rows, for an OperandA that is held as floats.
 template <class Mma, int J>
 __device__ __forceinline__ void sum_float_rows(float (&sums)[2], const float2 (&a)[J][2]) {
 #pragma unroll
@@ -67,20 +70,20 @@ __device__ __forceinline__ void clear(float (&fragment)[J][4]) {
   for (int i = 0; i < 4 * J; ++i) fragment[i / 4][i % 4] = 0.0f;
 }
 
-// Adding to -0 changes no value, so the compiler drops the first addition.
+// Starts a sum. x + -0 is x for every x, unlike x + 0, so the compiler drops the first addition.
 template <int J>
 __device__ __forceinline__ void begin_sum(float (&fragment)[J][4]) {
 #pragma unroll
   for (int i = 0; i < 4 * J; ++i) fragment[i / 4][i % 4] = -0.0f;
 }
 
-// Column order: a vector with one float a column is stored so that a lane finds its four values of
-// each 16 columns side by side.
+// Where a column's value is stored in a vector that is in column order. A lane's four values of
+// each 16 columns are then adjacent, and take one load.
 __device__ __forceinline__ int column_order(int column) {
   return (column & ~14) | (column & 6) << 1 | (column & 8) >> 2;
 }
 
-// The lane's columns of j and j + 1, for even j, from a vector in column order.
+// Loads the lane's values of column groups j and j + 1, for even j, from a vector in column order.
 template <class Mma>
 __device__ __forceinline__ void read_columns(float (&out)[4], const float* vector, int j) {
   read_floats(out, vector + 8 * j + 4 * (Mma::lane() % 4));
@@ -97,8 +100,8 @@ __device__ __forceinline__ void read_columns(float (&out)[J][2], const float* ve
   }
 }
 
-// Writes a fragment to a caller's matrix. `own` is the lane's first element, from which the matrix
-// has `down` rows and `across` columns left.
+// Writes a fragment to a strided matrix. `own` points at the lane's first element, from which the
+// matrix has `down` rows and `across` columns left.
 template <class T, int J>
 __device__ __forceinline__ void write_fragment(T* own, const i64& row_stride,
                                                const i64& column_stride, int down, int across,

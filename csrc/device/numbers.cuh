@@ -1,5 +1,4 @@
-// Conversions that work on every GPU, and the constants of the mask rules. Logits are in units of
-// log2 throughout.
+// Conversions between floating-point types that work on every GPU, and vector loads.
 #pragma once
 
 #include "device/ptx/math.cuh"

@@ -1,4 +1,4 @@
-// Products in plain float32 FMA: exact, and on every GPU.
+// Products in plain float32 FMA, for precisions and GPUs without tensor cores. See warp.cuh.
 #pragma once
 
 #include "device/fragment.cuh"
@@ -25,15 +25,15 @@ struct FmaMma : PlainLanes {
     a += lane() / 4 * kRow;
     b += lane() % 4 * 2 * kRow;
 #pragma unroll 1
-    for (int channel = 0; channel < Width; channel += 4) {
+    for (int k = 0; k < Width; k += 4) {
       float left[2][4];
-      read_floats(left[0], a + channel);
-      read_floats(left[1], a + 8 * kRow + channel);
+      read_floats(left[0], a + k);
+      read_floats(left[1], a + 8 * kRow + k);
 #pragma unroll
       for (int column = 0; column < 2 * J; ++column) {
         const int j = column / 2, odd = column % 2;
         float right[4];
-        read_floats(right, b + (8 * j + odd) * kRow + channel);
+        read_floats(right, b + (8 * j + odd) * kRow + k);
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
           float& sum = c[j][i / 4 * 2 + odd];
@@ -43,7 +43,8 @@ struct FmaMma : PlainLanes {
     }
   }
 
-  // Each lane of a quad in turn lends the others its weights.
+  // A row of `a` is spread over a quad, so each of its lanes in turn shares its values with the
+  // rest.
   template <int J>
   static __device__ __forceinline__ void gemm_nn(Fragment<Width>& c, const Pair (&a)[J][2],
                                                  const T* b) {

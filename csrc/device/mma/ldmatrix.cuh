@@ -1,4 +1,5 @@
-// 16-bit products fed by ldmatrix. Turing and Ampere differ only in the instruction, `Atom`.
+// 16-bit products whose operands come from ldmatrix. See warp.cuh. Turing and Ampere differ only in
+// the Atom, which wraps one 16x8x16 product.
 #pragma once
 
 #include "device/fragment.cuh"
@@ -6,7 +7,7 @@
 
 namespace evo {
 
-// The part of an engine that works in registers alone.
+// The part of an Mma that works on registers alone, with two 16-bit values in each.
 template <class Atom>
 struct PackedOperands : PlainLanes {
   using Element = typename Atom::Element;
@@ -17,7 +18,7 @@ struct PackedOperands : PlainLanes {
 
   static __device__ __forceinline__ Pair multiply(Pair x, Pair y) { return Atom::multiply(x, y); }
 
-  // A product with ones costs one instruction for each 16 columns, and needs no shuffle.
+  // Multiplying by a matrix of ones takes one instruction for each 16 columns, and no shuffle.
   template <int J>
   static __device__ __forceinline__ void row_sums(float (&sums)[2], const Pair (&a)[J][2]) {
     constexpr u32 kOnes = kOne<Element> * 0x10001u;
@@ -43,13 +44,13 @@ struct LdmatrixMma : PackedOperands<Atom> {
     a += lane % 16 * kRow + lane / 16 * 8;
     b += (lane % 8 + lane / 16 * 8) * kRow + (lane & 8);
 #pragma unroll
-    for (int channel = 0; channel < Width; channel += 16) {
+    for (int k = 0; k < Width; k += 16) {
       u32 left[4];
-      ptx::load_matrices(left, a + channel);
+      ptx::load_matrices(left, a + k);
 #pragma unroll
       for (int j = 0; j < J; j += 2) {
         u32 right[4];
-        ptx::load_matrices(right, b + 8 * j * kRow + channel);
+        ptx::load_matrices(right, b + 8 * j * kRow + k);
         Atom::m16n8k16(c[j], left, right[0], right[1]);
         Atom::m16n8k16(c[j + 1], left, right[2], right[3]);
       }

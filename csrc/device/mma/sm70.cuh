@@ -1,4 +1,4 @@
-// Volta: fp16 on mma.m8n8k4.
+// Volta: fp16 on mma.m8n8k4. See warp.cuh.
 #pragma once
 
 #include "device/fragment.cuh"
@@ -6,9 +6,9 @@
 
 namespace evo {
 
-// The warp's four 8x8 products tile 16x16: lane bit 3 picks the rows and bit 2 the columns. Rows
-// and columns are dealt out so that the accumulators land in the common fragment layout, with the
-// lanes renumbered.
+// One instruction computes four separate 8x8 products. Here they are the quarters of a 16x16 one:
+// bit 3 of the lane ID picks the rows, and bit 2 the columns. The operands are assigned to lanes so
+// that the accumulators come out in the common fragment layout, if lanes are numbered by lane().
 template <int Width>
 struct VoltaMma {
   using Element = f16;
@@ -45,11 +45,11 @@ struct VoltaMma {
     a += (lane() / 4 + 8 * bit(1)) * kRow;
     b += (quad_column() + threadIdx.x % 4) * kRow;
 #pragma unroll
-    for (int channel = 0; channel < Width; channel += 8) {
-      const uint4 left = *reinterpret_cast<const uint4*>(a + channel);
+    for (int k = 0; k < Width; k += 8) {
+      const uint4 left = *reinterpret_cast<const uint4*>(a + k);
 #pragma unroll
       for (int j = 0; j < J; j += 2) {
-        const uint4 right = *reinterpret_cast<const uint4*>(b + 8 * j * kRow + channel);
+        const uint4 right = *reinterpret_cast<const uint4*>(b + 8 * j * kRow + k);
         ptx::mma_m8n8k4_row_col(c[j], c[j + 1], make_uint2(left.x, left.y),
                                 make_uint2(right.x, right.y));
         ptx::mma_m8n8k4_row_col(c[j], c[j + 1], make_uint2(left.z, left.w),
@@ -64,7 +64,7 @@ struct VoltaMma {
     b += threadIdx.x % 4 * kRow + quad_column();
 #pragma unroll
     for (int j = 0; j < J; ++j) {
-      // A lane holds two columns of two rows, and the instruction wants four of one.
+      // A lane holds two columns of two rows, but the instruction needs four columns of one row.
       const u32 traded = __shfl_xor_sync(kAllLanes, bit(1) ? a[j][0] : a[j][1], 2);
       uint2 left[2];
       left[0] = bit(1) ? make_uint2(traded, a[j][1]) : make_uint2(a[j][0], traded);
@@ -72,11 +72,11 @@ struct VoltaMma {
                            __shfl_xor_sync(kAllLanes, left[0].y, 4));
 #pragma unroll
       for (int step = 0; step < 2; ++step) {
-        const f16* tokens = b + (8 * j + 4 * (bit(2) ^ step)) * kRow;
+        const f16* rows = b + (8 * j + 4 * (bit(2) ^ step)) * kRow;
 #pragma unroll
         for (int n = 0; n < Width / 8; n += 2) {
           ptx::mma_m8n8k4_row_row(c[n], c[n + 1], left[step],
-                                  *reinterpret_cast<const uint2*>(tokens + 8 * n));
+                                  *reinterpret_cast<const uint2*>(rows + 8 * n));
         }
       }
     }

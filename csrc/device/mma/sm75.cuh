@@ -1,4 +1,4 @@
-// Turing: fp16 on mma.m16n8k8.
+// Turing: fp16 on mma.m16n8k8. See warp.cuh.
 #pragma once
 
 #include "device/mma/ldmatrix.cuh"

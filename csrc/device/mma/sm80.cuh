@@ -1,4 +1,4 @@
-// Ampere and later: fp16 and bf16 on mma.m16n8k16, TF32 on mma.m16n8k8, and cp.async.
+// Ampere and later: fp16 and bf16 on mma.m16n8k16, and TF32 on mma.m16n8k8. See warp.cuh.
 #pragma once
 
 #include "device/mma/ldmatrix.cuh"
@@ -44,22 +44,24 @@ struct Tf32Mma : PlainLanes {
     clear(c);
     const int own = lane() / 4 * kRow + lane() % 4;
 #pragma unroll 2
-    for (int channel = own; channel < own + Width; channel += 8) {
+    for (int k = own; k < own + Width; k += 8) {
       u32 left[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        left[i] = ptx::round_to_tf32(a[channel + i % 2 * 8 * kRow + i / 2 * 4]);
+        left[i] = ptx::round_to_tf32(a[k + i % 2 * 8 * kRow + i / 2 * 4]);
       }
 #pragma unroll
       for (int j = 0; j < J; ++j) {
-        const float* right = b + 8 * j * kRow + channel;
+        const float* right = b + 8 * j * kRow + k;
         ptx::mma_m16n8k8_tf32(c[j], left, ptx::round_to_tf32(right[0]),
                               ptx::round_to_tf32(right[4]));
       }
     }
   }
 
-  // The instruction's terms t and t + 4 stand for tokens 2t and 2t + 1, which the lane holds.
+  // The instruction expects a lane to hold columns t and t + 4 of `a`, but a fragment gives it 2t
+  // and 2t + 1. The order of a sum is free, so b's rows are read in that order and nothing is
+  // shuffled.
   template <int J>
   static __device__ __forceinline__ void gemm_nn(Fragment<Width>& c, const Pair (&a)[J][2],
                                                  const float* b) {

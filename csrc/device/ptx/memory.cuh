@@ -14,14 +14,16 @@ __device__ __forceinline__ u32 shared_address(const void* pointer) {
   return static_cast<u32>(__cvta_generic_to_shared(pointer));
 }
 
-// Lets the stream's next kernel start early, if it was launched to. Only Hopper's ever are.
+// Programmatic dependent launch: lets the stream's next kernel start before this one has ended, if
+// it was launched with that attribute. Only families with kDependentLaunch ever are.
 __device__ __forceinline__ void let_next_kernel_start() {
   if constexpr (kFeatures.has(kDependentLaunch)) {
     asm volatile("griddepcontrol.launch_dependents;");
   }
 }
 
-// In a kernel that may have started early: waits until the one before has ended.
+// In a kernel that may have started early, waits until the one before has ended and its writes are
+// visible.
 __device__ __forceinline__ void wait_for_previous_kernel() {
   if constexpr (kFeatures.has(kDependentLaunch)) {
     asm volatile("griddepcontrol.wait;" ::: "memory");

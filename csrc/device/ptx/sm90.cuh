@@ -1,11 +1,11 @@
-// Hopper's barriers, bulk copies and register control.
+// Hopper's mbarriers, TMA copies and register reallocation.
 #pragma once
 
 #include "device/ptx/memory.cuh"
 
 namespace evo::ptx {
 
-// Barriers and bulk copies name shared memory by its 32-bit address.
+// Barriers and TMA name shared memory by its 32-bit address.
 
 __device__ __forceinline__ void barrier_init(u32 barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
@@ -62,11 +62,12 @@ __device__ __forceinline__ bool elected() {
   return chosen;
 }
 
-// Orders this thread's shared-memory writes before the copy engine's and tensor cores' accesses.
+// Orders this thread's accesses to shared memory before later ones by TMA and wgmma.
 __device__ __forceinline__ void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// __syncthreads_or() on a named barrier, for only some of a block's warps.
 __device__ __forceinline__ bool sync_threads_or(int barrier, int threads, bool condition) {
   u32 any;
   asm volatile(
@@ -82,11 +83,13 @@ __device__ __forceinline__ void prefetch_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map));
 }
 
+// Where a box starts in a tensor map of five axes, innermost first. A box is the part of a tensor
+// that one TMA instruction moves. What lies out of bounds is loaded as zeros, and is not stored.
 struct Coordinates {
-  int channel, token, head, row, batch;
+  int i0, i1, i2, i3, i4;
 };
 
-#define EVO_COORDINATES(at) "r"(at.channel), "r"(at.token), "r"(at.head), "r"(at.row), "r"(at.batch)
+#define EVO_COORDINATES(at) "r"(at.i0), "r"(at.i1), "r"(at.i2), "r"(at.i3), "r"(at.i4)
 
 __device__ __forceinline__ void load_box(u32 shared, const void* map, Coordinates at, u32 barrier) {
   asm volatile(
@@ -111,11 +114,12 @@ __device__ __forceinline__ void prefetch_box(const void* map, Coordinates at) {
 
 #undef EVO_COORDINATES
 
-// Waits until this thread's stores have read their shared memory.
+// Waits until this thread's TMA stores have read their shared memory, which can then be reused.
 __device__ __forceinline__ void wait_for_store_reads() {
   asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
+// Waits until they have also been written to global memory.
 __device__ __forceinline__ void wait_for_stores() {
   asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group 0;" ::: "memory");
 }
@@ -138,6 +142,7 @@ __device__ __forceinline__ void add_to_global_if(bool wanted, float* address, co
       "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]), "r"(u32{wanted}));
 }
 
+// These set each thread's number of registers to Count. A whole warpgroup must call them.
 template <int Count>
 __device__ __forceinline__ void give_up_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));

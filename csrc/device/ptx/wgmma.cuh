@@ -13,12 +13,14 @@ __device__ __forceinline__ void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
+// Waits until at most Pending commit groups, the latest, are still running.
 template <int Pending>
 __device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
-// Keeps the compiler from moving a use of these registers across a fence or a wait.
+// The compiler does not know that wgmma uses its registers after it is issued. This emits nothing,
+// but stops it from moving a use of them across a fence or a wait.
 __device__ __forceinline__ void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 __device__ __forceinline__ void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
 
@@ -28,8 +30,8 @@ __device__ __forceinline__ void pin(T (&array)[N]) {
   for (int i = 0; i < N; ++i) pin(array[i]);
 }
 
-// Names a matrix in shared memory whose rows are RowBytes long and swizzled over that length.
-// The low half of `start` is its address, and the high half the step to a further panel of
+// Describes a matrix in shared memory whose rows are RowBytes long, and swizzled over that length.
+// The low 16 bits of `start` are its address, and the high 16 the step to the next panel of
 // columns, both divided by 16.
 template <int RowBytes>
 __device__ __forceinline__ u64 matrix_descriptor(u32 start) {
@@ -39,6 +41,8 @@ __device__ __forceinline__ u64 matrix_descriptor(u32 start) {
   return kSwizzle << 62 | kEightRows << 32 | start;
 }
 
+// The accumulators of an N-column wgmma, as asm operands (EVO_C<N>) and as their numbers
+// (EVO_R<N>).
 #define EVO_C8(M, j) M(c[j][0]), M(c[j][1]), M(c[j][2]), M(c[j][3])
 #define EVO_C16(M) EVO_C8(M, 0), EVO_C8(M, 1)
 #define EVO_C32(M) EVO_C16(M), EVO_C8(M, 2), EVO_C8(M, 3)

@@ -7,31 +7,33 @@
 
 namespace evo::attention {
 
-// The staged mask of a False key. No additive mask has this value: see kLargestBias.
+// The staged mask of a key that a boolean mask or a length drops. As with masked_fill, that key's
+// logit is replaced, and not added to. No additive mask has this value: see kLargestBias.
 constexpr float kFalseKey = -3.40282347e38f;
 constexpr float kFalseKeyLogit = -1e9f * kLog2e;
 // Finite biases are clamped to this, so that neither the change of units nor their sum overflows.
 // bf16 holds it exactly, so a packed bias gives the same logits as one of floats.
 constexpr float kLargestBias = 0x1p126f;
-// A key whose mask is at most kMaskedOut has no weight beside one whose mask and bias are within
-// kOutlier. Floats are 128 apart from kMaskedOut down, which absorbs ordinary logits as PyTorch's
-// do.
+// A key whose mask is at most kMaskedOut has no weight beside one whose mask and bias are smaller
+// in size than kOutlier, so it can be skipped. From kMaskedOut down floats are at least 128 apart,
+// so such a mask absorbs an ordinary logit, as it does in PyTorch.
 constexpr float kMaskedOut = -0x1p30f;
 constexpr float kOutlier = 0x1p26f;
-// From here down, a masked logit whose exponential was finite has no weight in any sum that the
-// quick softmax accepts.
+// The quick softmax treats a mask at or below this as a factor of zero. If the logit's exponential
+// was finite, its true weight is too small to change any sum that passes the range check.
 constexpr float kNegligible = -400.0f;
 
 __device__ __forceinline__ float clamped(float x) {
   return fabsf(x) < infinity() ? fminf(fmaxf(x, -kLargestBias), kLargestBias) : x;
 }
 
-// The same for 16-bit factors: a lane's eight of each 32 columns, at the start of 32 floats' room.
+// Where a key's mask factor is stored, as column_order() is for floats. A lane's eight factors of
+// each 32 keys are adjacent, and each 32 keys take the space of 32 floats.
 __device__ __forceinline__ int factor_order(int column) {
   return (column & ~31) * 2 | (column & 6) << 2 | (column & 24) >> 2 | (column & 1);
 }
 
-// `own` points at the lane's first value in a tile of a staged strip.
+// Loads a fragment of a staged bias from global memory. `own` points at the lane's first value.
 template <int J>
 __device__ __forceinline__ void read_staged(float (&bias)[J][4], const float* own) {
 #pragma unroll
@@ -41,7 +43,8 @@ __device__ __forceinline__ void read_staged(float (&bias)[J][4], const float* ow
   }
 }
 
-// `packed` was read as if it were a bias of half as many columns.
+// Widens a packed bias to floats in units of log2. `packed` holds its bits, loaded as if it were a
+// float bias of half as many columns.
 template <class T, int J>
 __device__ __forceinline__ void unpack_bias(float (&bias)[J][4], const float (&packed)[J / 2][4]) {
 #pragma unroll

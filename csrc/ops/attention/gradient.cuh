@@ -1,17 +1,25 @@
-// The softmax's gradient for one strip, with queries or with keys as the strip's rows.
+// The softmax's gradient for one strip, whose rows are queries or keys.
 //
-// A weight is rebuilt as 2^(logit - shift), where shift is the log-sum-exp. One float cannot hold
-// that of an unusual query, such as one whose keys are all at -1e9, so the careful variant keeps
-// the residual apart. It also replaces False keys' logits, which matters only to such queries.
+//   weight  = 2^(scale q . k + bias + mask - shift)
+//   dweight = dout . v
+//   dlogit  = weight (dweight - delta), where delta = dout . out
+//   dq = scale dlogits k,  dk = scale dlogits^T q,  dv = weights^T dout
+//
+// The shift is the query's log-sum-exp: the forward pass's reference plus the log of its sum. With
+// a huge reference, as when every key is at -1e9, one float would lose the second term. Such a
+// query keeps it apart, as a residual, and needs the careful variant. Only that variant subtracts
+// residuals and replaces False keys' logits, which matters to no other query.
 #pragma once
 
 #include "ops/attention/work_tile.cuh"
 
 namespace evo::attention {
 
-// Up to here the log-sum-exp's rounding is far below a 16-bit weight's.
+// Up to this reference, rounding the log-sum-exp to one float costs far less than rounding a weight
+// to 16 bits.
 constexpr float kLargestFoldedReference = 1024.0f;
 
+// FMA does not round the weights to 16 bits, so nothing would hide the log-sum-exp's rounding.
 template <class Mma>
 constexpr bool kAlwaysCareful = !Mma::kTensorCores;
 
@@ -21,7 +29,8 @@ __device__ __forceinline__ float rebuild_weight(float product, float scale, floa
   const float logit = fmaf(product, scale, bias) + mask;
   if constexpr (!Careful) return ptx::exp2(logit - shift);
   const float exponent = ((mask == kFalseKey ? kFalseKeyLogit : logit) - shift) - residual;
-  // The forward pass took a flat row's logits as equal; they may not be.
+  // The forward pass took a fully masked row's logits as equal. They may differ a little, so no
+  // weight is allowed above one.
   return ptx::exp2(exponent > 0.0f ? 0.0f : exponent);
 }
 
@@ -54,14 +63,14 @@ struct Normaliser {
         residual(needs_residual ? saved.y : 0.0f) {}
 };
 
-// A strip of queries, in the pass that yields dq and dbias.
+// A strip of queries, in the dq kernel.
 template <class Mma>
 struct QueryStrip {
   float shift[2], residual[2], delta[2];
 
-  // Starts every row's strip, leaves the same for the key pass, and says whether any query is
-  // unusual. `find_deltas` sets each `delta`, while the statistics are on their way. Lane t of each
-  // quad reads and writes for row t.
+  // Finds the query terms of every row's strip, and saves them for the dk/dv kernel. Returns
+  // whether any query needs a residual. `find_deltas()` sets each `delta`, and is called while the
+  // statistics are being loaded. Lane t of each quad loads and stores for row t.
   template <int Rows, class FindDeltas>
   static __device__ __forceinline__ bool begin(QueryStrip (&strips)[Rows], const AttentionParams& p,
                                                const WorkTile& work, int first_query,
@@ -97,11 +106,13 @@ struct QueryStrip {
     return needs_residual;
   }
 
+  // Finds one tile's dlogits, and adds them to `dbias`.
   template <bool Careful, int J>
-  __device__ __forceinline__ void step(typename Mma::Pair (&dlogits)[J][2], float (&dbias)[J][4],
-                                       const float (&products)[J][4], const float (&dweights)[J][4],
-                                       const float (&bias)[J][4], const float (&mask)[J][2],
-                                       float scale) const {
+  __device__ __forceinline__ void differentiate(typename Mma::Pair (&dlogits)[J][2],
+                                                float (&dbias)[J][4], const float (&products)[J][4],
+                                                const float (&dweights)[J][4],
+                                                const float (&bias)[J][4],
+                                                const float (&mask)[J][2], float scale) const {
 #pragma unroll
     for (int j = 0; j < J; ++j) {
       float gradient[4];
@@ -134,7 +145,7 @@ struct QueryStrip {
   }
 };
 
-// Whether any row of a piece of keys needs the careful variant. Called by a whole warp.
+// Whether a work tile of keys needs the careful variant. Called by a whole warp.
 template <class Mma>
 __device__ __forceinline__ bool keys_need_care(const AttentionParams& p, const WorkTile& work) {
   if (kAlwaysCareful<Mma> || p.dmask != nullptr) return true;
@@ -146,14 +157,14 @@ __device__ __forceinline__ bool keys_need_care(const AttentionParams& p, const W
   return __any_sync(kAllLanes, seen);
 }
 
-// A strip of keys, in the pass that yields dk, dv and dmask. Only the careful variant sums dmask.
+// A strip of keys, in the dk/dv kernel. Only the careful variant sums dmask.
 template <class Mma>
 struct KeyStrip {
   float mask[2];
   float dmask[2] = {0.0f, 0.0f};
 
-  __device__ __forceinline__ void begin(const AttentionParams& p, const WorkTile& work, int r,
-                                        int first_key) {
+  __device__ __forceinline__ void load_mask(const AttentionParams& p, const WorkTile& work, int r,
+                                            int first_key) {
     const float* row = work.mask(p, r, kAddends);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -162,8 +173,8 @@ struct KeyStrip {
     }
   }
 
-  // Turns products into weights, in place and rounded. `handover` holds this tile's part of each
-  // vector, in turn.
+  // Turns `products` into weights in place, and also rounds them. `query_terms` holds this tile's
+  // shifts, deltas and residuals, one vector after another.
   template <bool Careful, int J>
   __device__ __forceinline__ void weigh(typename Mma::Pair (&rounded)[J][2],
                                         float (&products)[J][4], const float (&bias)[J][4],
@@ -200,8 +211,8 @@ struct KeyStrip {
     }
   }
 
-  __device__ __forceinline__ void save(const AttentionParams& p, const WorkTile& work, int r,
-                                       int first_key) const {
+  __device__ __forceinline__ void store_dmask(const AttentionParams& p, const WorkTile& work, int r,
+                                              int first_key) const {
     if (p.dmask == nullptr) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

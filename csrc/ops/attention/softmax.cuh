@@ -1,8 +1,9 @@
-// The softmax of one strip, whose weights are 2^(logit - reference).
+// The softmax of one strip of queries, whose weights are 2^(logit - reference).
 //
-// Any reference gives the same result as long as the weights stay in range. So there are two ways:
-// the quick one keeps it at zero, needs no maximum, rescaling or branch, and is checked at the end;
-// the careful one follows the maximum, and is taken when that check fails or is bound to.
+// Any reference gives the same result, as long as the weights neither overflow nor underflow. The
+// quick softmax keeps it at zero, so it needs no maximum, rescaling or branch, and checks the range
+// at the end. The careful one is the usual online softmax, whose reference is the running maximum.
+// It runs when that check fails, or when the quick one does not apply.
 #pragma once
 
 #include "ops/attention/work_tile.cuh"
@@ -12,12 +13,12 @@ namespace evo::attention {
 template <class Mma>
 struct Softmax {
   float reference[2] = {0.0f, 0.0f};
-  // Of the weights as rounded, so that a dominant weight's rounding error cancels.
+  // The sum is of the weights after rounding, so that a dominant weight's rounding error cancels.
   float sum[2] = {0.0f, 0.0f};
 
-  // Turns one tile's products into weights, which the caller must add to `sum`. The mask comes
-  // last, two keys to an instruction. A masked weight that overflowed becomes NaN, and fails the
-  // check.
+  // Turns one tile of q k^T into weights, which the caller must add to `sum`. The mask is applied
+  // last, as a factor, to two keys in one instruction. A masked weight that overflowed becomes NaN,
+  // and so fails the range check.
   template <int J>
   static __device__ __forceinline__ void weigh_quickly(u32 (&weights)[J][2],
                                                        const float (&products)[J][4],
@@ -37,9 +38,9 @@ struct Softmax {
     }
   }
 
-  // The check. With a small sum, the unnormalised outputs may have underflowed where the results
-  // would not. In fp16 so may the weights: only from a sum of 1 is each as large as when
-  // normalised, so that no more of them are lost than in any other softmax.
+  // The quick softmax's range check. A sum must not overflow. Nor may it be so small that `out`,
+  // which is not yet divided by it, has underflowed. In fp16 the weights can underflow too, so the
+  // sum must be at least 1: each weight is then no smaller than it would be when normalised.
   template <int Width>
   __device__ __forceinline__ bool stayed_in_range(const float (*out)[4]) const {
     constexpr float kSmallestSum = is_same<typename Mma::Element, f16> ? 1.0f : 0x1p-90f;
@@ -56,7 +57,7 @@ struct Softmax {
     return in_range;
   }
 
-  // Turns one tile's products into weights, adds them to `sum`, and rescales `out`.
+  // Turns one tile of q k^T into weights, adds them to `sum`, and rescales `out`.
   template <int J, int OutJ>
   __device__ __forceinline__ void weigh_carefully(typename Mma::Pair (&weights)[J][2],
                                                   float (&logits)[J][4], const float (&bias)[J][4],
@@ -81,7 +82,7 @@ struct Softmax {
     sum[0] += tile_sum[0], sum[1] += tile_sum[1];
   }
 
-  // The state after a flat row, whose weights were all one.
+  // Sets the state that a fully masked row ends in, with every weight equal to one.
   __device__ __forceinline__ void set_fully_masked(const AttentionParams& p, const WorkTile& work,
                                                    int r) {
     reference[0] = reference[1] = p.summaries[work.row_index(p, r)].level;
@@ -92,7 +93,8 @@ struct Softmax {
     return sum[half] == 0.0f ? 0.0f : ptx::reciprocal(sum[half]);
   }
 
-  // Lane t of each quad writes row t's statistics.
+  // Saves the statistics for the backward pass. All lanes of a quad hold the same values, so lane t
+  // writes those of the work tile's row t.
   template <int Rows>
   static __device__ __forceinline__ void save(const Softmax (&rows)[Rows], const AttentionParams& p,
                                               const WorkTile& work, int first_query) {

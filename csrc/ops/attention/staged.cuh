@@ -1,4 +1,5 @@
-// How warps divide a matrix between its caller's layout and the staged one, and the way back out.
+// What staging and gathering share: how warps divide a matrix that they convert between the
+// caller's layout and the staged one. Gathering is here because two units run it.
 #pragma once
 
 #include "ops/attention/biases.cuh"
@@ -48,7 +49,7 @@ struct TileShare {
            (first_across * kStrip >> matrix.packed);
   }
 
-  // The place of the lane's first element.
+  // The row and column of the lane's first element.
   __device__ __forceinline__ int y() const { return first_down + threadIdx.x % 32 / 4; }
   __device__ __forceinline__ int x() const { return first_across + threadIdx.x % 4 * 2; }
 
@@ -58,7 +59,8 @@ struct TileShare {
   }
 };
 
-// Sums one warp's share of the bias gradient's copies, and writes it in the caller's form.
+// Gathers one warp's share of the bias gradient: sums its copies in order, and writes the result in
+// the caller's type and strides.
 __device__ __forceinline__ void gather_dbias(const GatherParams& p, u32 block, u32 warp) {
   const TileShare share(block, warp, p.plane_heads, p.tiles_across, p.tiles_down, p.plane_rows);
   const int lane_step = p.lane_major ? 4 : 1, value_step = p.lane_major ? 1 : 32;

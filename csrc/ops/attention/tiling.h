@@ -1,15 +1,16 @@
-// Block shapes of the portable kernels, which every family has.
+// Block shapes of the warp MMA kernels, which every family has.
 #pragma once
 
 #include "ops/attention/params.h"
 
 namespace evo::attention {
 
-// The backward is two passes: one yields dq and dbias, and the other dk, dv and dmask.
+// The backward pass has two kernels. dq also yields dbias, and dkv yields dk, dv and dmask.
 enum class Kernel : int { forward, dq, dkv };
 
-// A block keeps `strips` strips of each of `rows` rows in shared memory, and streams the other
-// side's tokens past them, `tile` at a time.
+// For each of its `rows` rows, a block keeps `strips` strips of stationary tokens in shared memory:
+// queries, or keys in the dk/dv kernel. The other side's tokens stream past, `tile` at a time,
+// through `stages` buffers.
 struct Tiling {
   int strips, rows, tile, stages;
   int resident;  // blocks that should fit on one SM
@@ -18,9 +19,10 @@ struct Tiling {
   constexpr int tokens() const { return strips * kStrip; }
 };
 
+// q in the forward kernel, q and dout in dq, and k and v in dkv.
 constexpr int stationary_tensors(Kernel kernel) { return kernel == Kernel::forward ? 1 : 2; }
 
-// Floats that are streamed with each token: its mask, or what the query pass handed over.
+// Floats that are streamed with each token: a key's mask, or a query's terms.
 constexpr int streamed_vectors(Kernel kernel) { return kernel == Kernel::dkv ? kQueryTerms : 1; }
 
 // `single` is for a bias that no two rows share.
@@ -36,7 +38,8 @@ constexpr Tiling warp_mma_tiling(Features features, Precision precision, int wid
   t.tile = packed && kernel == Kernel::forward && t.rows * width <= 64 ? 64 : 32;
   t.stages = ampere ? 2 : 1;
 
-  // 8.6, 8.9 and 12.x allow 99 KB. Older GPUs hide their blocking loads behind a second block.
+  // Compute capabilities 8.6, 8.9 and 12.x allow a block only 99 KB. Older GPUs get less still, so
+  // that a second block fits and runs while the first waits for its loads.
   const int budget = (ampere ? 99 : 48) * 1024;
   const int token = padded_row_bytes(precision, width);
   for (;;) {

@@ -1,4 +1,4 @@
-// The piece of the problem that a block works on, and what its masks let it leave out.
+// The part of the problem that a block computes at a time, and what its masks let it skip.
 #pragma once
 
 #include "ops/attention/biases.cuh"
@@ -10,6 +10,7 @@ struct WorkTile {
   int batch, head, first_row, rows, first_token;
   int group;  // within this launch
 
+  // Token 0 of the work tile's row r.
   template <class T>
   __device__ __forceinline__ T* origin(const Tensor& t, int r) const {
     return static_cast<T*>(t.data) + batch * t.batch + (first_row + r) * t.row + head * t.head;
@@ -34,7 +35,9 @@ struct WorkTile {
   }
 };
 
-// Fastest first: the groups of a band, which share a bias tile; tiles, which share k and v; heads.
+// Work tiles that run at the same time should share data in L2. So the groups of a band, which
+// share a bias tile, change fastest. Then come the token tiles, which share the streamed tensors,
+// and then the heads.
 __device__ __forceinline__ WorkTile find_work_tile(const AttentionParams& p, u32 index,
                                                    int tokens) {
   const Grid& grid = p.grid;
@@ -55,7 +58,8 @@ __device__ __forceinline__ WorkTile find_work_tile(const AttentionParams& p, u32
   return work;
 }
 
-// The strip that starts at `token`. Strips past the padding reuse the last, and write nothing.
+// A staged matrix's strip that starts at `token`. A warp whose strip is past the padding gets the
+// last one, so that its loads are in bounds. It stores nothing.
 __device__ __forceinline__ float* staged_strip(const StagedMatrix& matrix, const WorkTile& work,
                                                int token, int padded_tokens) {
   return work.plane(matrix) + min(token, padded_tokens - kStrip) / kStrip * matrix.strip;
@@ -69,7 +73,7 @@ __device__ __forceinline__ bool any_flag(const u32* flags, i64 count) {
   return __any_sync(kAllLanes, seen);
 }
 
-// The keys that a piece of queries has to visit.
+// The keys that a work tile of queries has to visit.
 struct KeyRange {
   int begin, end;
   bool fully_masked;        // every row's output is the mean of its v
@@ -105,7 +109,7 @@ __device__ __forceinline__ bool masks_are_binary(const AttentionParams& p, const
   return binary;
 }
 
-// Whether no query gives any weight to a piece of keys. Called by a whole warp.
+// Whether no query gives any weight to a work tile of keys. Called by a whole warp.
 template <int Rows>
 __device__ __forceinline__ bool keys_are_masked_out(const AttentionParams& p, const WorkTile& work,
                                                     int tokens) {

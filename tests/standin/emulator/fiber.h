@@ -36,7 +36,7 @@ class Fiber {
 
 #else
 
-// Portable, but each switch makes a system call.
+// Works on any CPU, but each switch makes a system call.
 class Fiber {
  public:
   void prepare(char* stack, size_t bytes, void (*body)()) {

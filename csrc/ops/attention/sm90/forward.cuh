@@ -1,105 +1,184 @@
-// Hopper's forward pass: queries stay, and keys stream past.
+// Hopper's forward kernel: out = softmax(scale q k^T + bias + mask) v.
+//
+// A block is persistent. Its work tile is 128 queries of up to four rows, in one head. Their q
+// stays in shared memory, while k, v, the mask and the bias stream past in tiles of 64 keys.
+//
+//   scheduler warp       picks each work tile, loads its q, and chooses its loop and range of keys
+//   producer warp        loads the streamed tiles
+//   consumer warpgroups  compute 64 queries each, and store the results
 #pragma once
 
-#include "ops/attention/sm90/walk.cuh"
+#include "ops/attention/sm90/mainloop.cuh"
+#include "ops/attention/sm90/producer.cuh"
+#include "ops/attention/sm90/scheduler.cuh"
 #include "ops/attention/softmax.cuh"
 
-namespace evo::attention::sm90 {
+namespace evo::attention::sm90::forward {
+
+constexpr int kQ = 0;          // the stationary tensor, which `out` replaces
+constexpr int kK = 0, kV = 1;  // the streamed tensors
+
+// ---- Scheduler warp: how to compute one work tile
 
 template <class L>
-struct Forward {
-  using Mma = typename Consumer<L>::Mma;
-  static constexpr int kRows = L::kRows, kSums = L::kWidth / 8;
+__device__ __forceinline__ void plan_task(const Scheduler<L>& scheduler, Task& task) {
+  const AttentionParams& p = scheduler.p;
+  // q is the caller's, so it can be loaded while the staging kernel still runs. Every other
+  // access to global memory, by any warp, follows from the task and so comes after the wait.
+  scheduler.load_stationary_tensors(task.work);
+  ptx::wait_for_previous_kernel();
+
+  const KeyRange keys = find_keys<L::kRows>(p, task.work, L::kTokens);
+  const auto range = StreamedRange<L>::of(keys);
+  task.mode = keys.fully_masked ? Mode::fully_masked
+                                : scheduler.quick_if(keys.suit_quick_softmax, task.work);
+  range.assign_to(task);
+}
+
+// ---- Consumer warpgroups: one task
+
+template <class L>
+struct ConsumerTask {
+  using Mma = typename L::Mma;
+  static constexpr int kRows = L::kRows;
 
   Consumer<L>& c;
   const AttentionParams& p = c.params.attention;
-  const WorkTile& piece = c.work.piece;
+  const WorkTile& work = c.task.work;
   Softmax<Mma> softmax[kRows];
 
   __device__ __forceinline__ void run() {
-    if (c.work.mode == Mode::quick) {
-      quick();
+    if (c.task.mode == Mode::quick) {
+      quick_loop();
     } else {
       Fragment<L::kWidth> out[kRows] = {};
       ptx::pin(out);
-      c.work.mode == Mode::fully_masked ? fully_masked(out) : careful(out);
-      // A failed quick attempt's results must not land after these.
+      c.task.mode == Mode::fully_masked ? fully_masked_loop(out) : careful_loop(out);
+      // If this is a retry, the failed attempt's stores must land before these do.
       ptx::wait_for_stores();
-      finish(out);
+      epilogue(out);
     }
   }
 
-  // A logit costs a multiply-add, its exponential, and half a rounding and half a product with the
-  // mask; the tensor cores take the sums.
-  __device__ __forceinline__ void quick() {
+  // A softmax with no running maximum. A logit costs one FMA and one exp2, and shares a rounding
+  // and a multiplication by the mask with its neighbour. The tensor cores sum the weights, in eight
+  // extra columns of `out`.
+  __device__ __forceinline__ void quick_loop() {
     Fragment<L::kWidth + 8> out[kRows] = {};
     Fragment<L::kTile> logits[L::kSets], bias;
     OperandA<Mma, L::kTile> weights[L::kSets] = {};
     ptx::pin(out), ptx::pin(weights);
     const Steps steps{
-        [](u32, int) {}, [&](int set, u32 stage, int r) { c.gemm_nt(logits[set], 0, stage, r); },
-        [&](int set, u32 stage, int r) {
+        [](LoadVectors, u32, int) {},
+        [&](FirstGemms, int set, u32 stage, int r) { c.gemm_nt(logits[set], kQ, kK, stage, r); },
+        [&](Compute, int set, u32 stage, int r) {
           if (L::kSets == 1) ptx::wgmma_wait<0>();
           ptx::pin(logits[set]);
           Softmax<Mma>::weigh_quickly(weights[set], logits[set], bias, c.vectors(stage, r),
                                       p.scale_log2);
           ptx::pin(weights[set]);
         },
-        [&](int set, u32 stage, int r) { c.gemm_nn(out[r], weights[set], 1, stage, r); }};
-    Walk<L>{c, bias}.template run<L::kSets>(p.queries, steps);
+        [&](LastGemm, int set, u32 stage, int r) { c.gemm_nn(out[r], weights[set], kV, stage, r); },
+    };
+    Mainloop<L>{c, bias}.template run<L::kSets>(p.queries, steps);
     ptx::pin(out);
 
+    // The results are stored even if a sum left the safe range. The retry then overwrites them.
+    constexpr int kSums = L::kWidth / 8;
     bool failed = false;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       softmax[r].sum[0] = out[r][kSums][0], softmax[r].sum[1] = out[r][kSums][2];
-      failed |= r < piece.rows && !softmax[r].template stayed_in_range<L::kWidth>(out[r]);
+      failed |= r < work.rows && !softmax[r].template stayed_in_range<L::kWidth>(out[r]);
     }
-    if (failed && c.strip_token() < p.queries) c.have_piece_sent_again();
-    finish(out);
+    if (failed && c.strip_token() < p.queries) c.request_retry();
+    epilogue(out);
   }
 
-  __device__ __forceinline__ void careful(Fragment<L::kWidth> (&out)[kRows]) {
+  // An online softmax. It rescales `out`, so no product may be in flight while it computes.
+  __device__ __forceinline__ void careful_loop(Fragment<L::kWidth> (&out)[kRows]) {
     Fragment<L::kTile> logits, bias;
     OperandA<Mma, L::kTile> weights = {};
     ptx::pin(weights);
-    const Steps steps{[](u32, int) {},
-                      [&](int, u32 stage, int r) { c.gemm_nt(logits, 0, stage, r); },
-                      [&](int, u32 stage, int r) {
-                        ptx::wgmma_wait<0>();
-                        ptx::pin(logits), ptx::pin(out[r]);
-                        softmax[r].weigh_carefully(weights, logits, bias, c.vectors(stage, r),
-                                                   p.scale_log2, out[r]);
-                        ptx::pin(weights), ptx::pin(out[r]);
-                      },
-                      [&](int, u32 stage, int r) { c.gemm_nn(out[r], weights, 1, stage, r); }};
-    Walk<L>{c, bias}.template run<1>(p.queries, steps);
+    const Steps steps{
+        [](LoadVectors, u32, int) {},
+        [&](FirstGemms, int, u32 stage, int r) { c.gemm_nt(logits, kQ, kK, stage, r); },
+        [&](Compute, int, u32 stage, int r) {
+          ptx::wgmma_wait<0>();
+          ptx::pin(logits), ptx::pin(out[r]);
+          softmax[r].weigh_carefully(weights, logits, bias, c.vectors(stage, r), p.scale_log2,
+                                     out[r]);
+          ptx::pin(weights), ptx::pin(out[r]);
+        },
+        [&](LastGemm, int, u32 stage, int r) { c.gemm_nn(out[r], weights, kV, stage, r); },
+    };
+    Mainloop<L>{c, bias}.template run<1>(p.queries, steps);
     ptx::pin(out);
   }
 
-  __device__ __forceinline__ void fully_masked(Fragment<L::kWidth> (&out)[kRows]) {
+  // In a fully masked row every weight is one, so this only sums v.
+  __device__ __forceinline__ void fully_masked_loop(Fragment<L::kWidth> (&out)[kRows]) {
     OperandA<Mma, L::kTile> ones;
     fill_with_ones<Mma>(ones);
     ptx::pin(ones);
-    c.stream_flat([&](u32 stage) {
+    c.release_previous_task();
+#pragma unroll 1
+    for (int i = 0; i < c.task.tiles; ++i, c.tiles.advance()) {
+      c.tiles.wait_until_full();
+      issue_wgmmas([&] {
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) c.gemm_nn(out[r], ones, 1, stage, r);
-    });
+        for (int r = 0; r < kRows; ++r) c.gemm_nn(out[r], ones, kV, c.tiles.stage, r);
+      });
+      ptx::wgmma_wait<0>();
+      c.tiles.release();
+    }
     ptx::pin(out);
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) softmax[r].set_fully_masked(p, piece, min(r, piece.rows - 1));
+    for (int r = 0; r < kRows; ++r) softmax[r].set_fully_masked(p, work, min(r, work.rows - 1));
   }
 
+  // Divides by the sums, and stores `out` and the statistics that the backward pass needs.
   template <int J>
-  __device__ __forceinline__ void finish(const float (&out)[kRows][J][4]) const {
-    c.begin_results();
+  __device__ __forceinline__ void epilogue(const float (&out)[kRows][J][4]) const {
+    c.begin_epilogue();
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      c.put_result(0, r, out[r], {softmax[r].normaliser(0), softmax[r].normaliser(1)});
+      c.write_result(kQ, r, out[r], {softmax[r].normaliser(0), softmax[r].normaliser(1)});
     }
-    c.template send_results<1>();
-    Softmax<Mma>::save(softmax, p, piece, c.strip_token());
+    c.template store_results<1>();
+    Softmax<Mma>::save(softmax, p, work, c.strip_token());
   }
 };
 
-}  // namespace evo::attention::sm90
+// ---- The kernel
+
+template <class L>
+__device__ __forceinline__ void run(const HopperParams& params) {
+  // Set-up, by all warps.
+  prefetch_tensor_maps(params);
+  // The quick loop's products read these as eight more columns of v.
+  const u32 two_ones = L::Mma::pair(1.0f, 1.0f);
+  for (int i = threadIdx.x; i < L::kOnesBytes / 4; i += L::kTiling.threads) {
+    reinterpret_cast<u32*>(ptx::dynamic_shared() + L::kOnes)[i] = two_ones;
+  }
+  Pipelines<L>().init_barriers();
+  ptx::fence_async_proxy();
+  __syncthreads();
+
+  // From here on each warp has one role, and they meet only through the pipelines.
+  const int warp = uniform_warp_index();
+  if (warp >= kConsumerWarps) {
+    ptx::give_up_registers<kProducerRegisters>();
+    if (warp == kProducerWarp) {
+      Producer<L>(params).run();
+    } else if (warp == kSchedulerWarp) {
+      Scheduler<L>(params).template run<plan_task<L>>();
+    }
+  } else {
+    ptx::take_registers<kConsumerRegisters>();
+    Consumer<L> consumer(params);
+    consumer.for_each_task([&] { ConsumerTask<L>{consumer}.run(); });
+  }
+}
+
+}  // namespace evo::attention::sm90::forward

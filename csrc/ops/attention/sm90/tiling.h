@@ -6,14 +6,14 @@
 namespace evo::attention {
 
 struct HopperTiling : Tiling {
-  int bias_stages;  // of floats; the same memory holds twice as many packed ones
-  // With two sets of registers a warpgroup's products run behind its own arithmetic.
+  int bias_stages;  // for a bias of floats; a packed one gets twice as many
+  // With two sets, the tensor cores work in one while the warps compute in the other.
   int register_sets;
-  int query_term_bytes;  // of two pieces of the query pass
+  int query_term_bytes;  // for two work tiles of the dq kernel
 };
 
-// Whether a bias in the type of q is staged packed. That halves its traffic for two more
-// instructions on each element, which pays where few rows share a tile.
+// Whether a bias in the type of q stays in 16 bits when staged. That halves its traffic but costs
+// two more instructions an element, which pays only for wide heads, where few rows share a tile.
 constexpr bool packs_bias(int width) { return width >= 64; }
 
 constexpr HopperTiling hopper_tiling(int width, Kernel kernel) {
@@ -36,12 +36,13 @@ constexpr HopperTiling hopper_tiling(int width, Kernel kernel) {
 }
 
 struct HopperParams {
-  TensorMap stationary[2];               // boxes of a piece
-  TensorMap streamed[2], vectors, bias;  // boxes of a tile
-  // Boxes of a warpgroup. The query pass has one result, and reads pieces of `out` with the second.
+  TensorMap stationary[2];               // TMA moves a work tile at a time
+  TensorMap streamed[2], vectors, bias;  // TMA moves a streamed tile at a time
+  // TMA moves one warpgroup's tokens of one row at a time. The dq kernel has only one result, and
+  // uses the second map to load whole work tiles of `out`.
   TensorMap results[2];
   AttentionParams attention;
-  GatherParams gather;  // for the key pass's spare warps, or with no blocks
+  GatherParams gather;  // for the dk/dv kernel's spare warps; unused if it has no blocks
 };
 
 }  // namespace evo::attention

@@ -1,18 +1,18 @@
-// Stages the pair bias, a tile to a block.
+// Stages the pair bias. Each block converts one 64x64 tile.
 #pragma once
 
 #include "ops/attention/staged.cuh"
 
 namespace evo::attention {
 
-// Exact, for values that came from T.
+// Packs two floats as 16-bit values. They were widened from T, so nothing is lost.
 template <class T>
 __device__ __forceinline__ u32 pack(float low, float high) {
   if (is_same<T, f16>) return round_f16_pair(low, high);
   return __float_as_uint(low) >> 16 | (__float_as_uint(high) & 0xffff0000u);
 }
 
-// Stages the lane's part of one strip, and says whether any of it is wild.
+// Writes the lane's part of one staged strip. Returns whether it holds an outlier.
 template <class T, int J>
 __device__ __forceinline__ bool write_staged(float* strip, bool packed,
                                              const float (&values)[J][4]) {
@@ -43,7 +43,8 @@ __device__ __forceinline__ bool write_staged(float* strip, bool packed,
   return outliers;
 }
 
-// One element of each of Heads heads. Pairs stay in their words, which halves the registers.
+// One element of the bias for each of Heads adjacent heads. 16-bit values stay two to a word until
+// they are used, which halves the registers.
 template <class T, int Heads>
 struct HeadValues {
   static constexpr bool kPaired = sizeof(T) == 2 && Heads > 1;
@@ -59,7 +60,8 @@ struct HeadValues {
 };
 
 // Stages one tile of Heads heads, which are adjacent in the caller's memory if there are several.
-// AtOnce is no local constant, because a Fragment of such a size crashes NVRTC 12.8 and older.
+// AtOnce is a template parameter because a Fragment sized by a local constant crashes NVRTC 12.8
+// and older.
 template <class T, int Heads, int AtOnce = Heads == 1 ? kWarpColumns : 16>
 __device__ __forceinline__ void stage_tile(const BiasStaging& bias, TileShare share) {
   const Tensor& source = bias.source;
@@ -95,7 +97,7 @@ __device__ __forceinline__ void stage_tile(const BiasStaging& bias, TileShare sh
   }
 }
 
-// The same `block` of both orientations reads the same elements.
+// `side` is 1 for the transposed bias. Both sides' blocks of the same number read the same tile.
 __device__ __forceinline__ void stage_bias(const StageParams& p, u32 side, u32 block) {
   const BiasStaging& bias = p.bias[side];
   if (block >= bias.blocks) return;

@@ -21,23 +21,26 @@ __device__ __forceinline__ void clear_sums(const StageParams& p, u32 block) {
 
 }  // namespace evo::attention
 
-extern "C" __global__ void __launch_bounds__(evo::attention::kStageThreads,
-                                             evo::attention::kResidentBlocks)
-    evoformer_stage(const evo::attention::StageParams p) {
-  // In this order, so that the next kernel may read the caller's tensors as soon as it starts.
-  evo::ptx::wait_for_previous_kernel();
-  evo::ptx::let_next_kernel_start();
-  evo::u32 block = blockIdx.x;
-  if (block < p.mask_blocks) return evo::attention::stage_masks(p, block);
+using namespace evo;
+using namespace evo::attention;
+
+extern "C" __global__ void __launch_bounds__(kStageThreads, kResidentBlocks)
+    evoformer_stage(const StageParams p) {
+  // In this order, because the next kernel reads the caller's tensors as soon as it starts, and the
+  // previous kernel may be writing them.
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+  // The first blocks stage the mask, the next ones the bias, and the last clear the sums.
+  u32 block = blockIdx.x;
+  if (block < p.mask_blocks) return stage_masks(p, block);
   block -= p.mask_blocks;
-  // The orientations take turns, so that the second finds its source in L2.
-  const evo::u32 sides = p.bias_sides;  // 1 or 2
-  if (block >= sides * p.bias_blocks)
-    return evo::attention::clear_sums(p, block - sides * p.bias_blocks);
-  evo::attention::stage_bias(p, block & (sides - 1), block >> (sides - 1));
+  // The two orientations alternate, so that the second finds its source in L2.
+  const u32 sides = p.bias_sides;  // 1 or 2
+  if (block >= sides * p.bias_blocks) return clear_sums(p, block - sides * p.bias_blocks);
+  stage_bias(p, block & (sides - 1), block >> (sides - 1));
 }
 
-extern "C" __global__ void __launch_bounds__(evo::attention::kStageThreads)
-    evoformer_gather_dbias(const evo::attention::GatherParams p) {
-  evo::attention::gather_dbias(p, blockIdx.x, threadIdx.x / 32);
+extern "C" __global__ void __launch_bounds__(kStageThreads)
+    evoformer_gather_dbias(const GatherParams p) {
+  gather_dbias(p, blockIdx.x, threadIdx.x / 32);
 }

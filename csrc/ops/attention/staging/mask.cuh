@@ -1,4 +1,4 @@
-// Stages and summarises the mask, a row to a warp.
+// Stages and summarises the mask. Each warp takes one row.
 #pragma once
 
 #include "ops/attention/staged.cuh"
@@ -16,7 +16,7 @@ __device__ __forceinline__ void stage_mask_row(const StageParams& p, i64 row, Re
   float* addends = p.staged_mask + (row * kMaskForms + kAddends) * p.padded_keys;
   u16* factors =
       reinterpret_cast<u16*>(p.staged_mask + (row * kMaskForms + kFactors) * p.padded_keys);
-  // More would be slower: this code runs once, and is fetched from memory as it goes.
+  // Unrolling further is slower, since this code runs only once and so is never in cache.
   constexpr int kInFlight = 4;
   for (int first = threadIdx.x % 32; first < p.padded_keys; first += 32 * kInFlight) {
     float* own_addends = addends + column_order(first);
@@ -28,7 +28,7 @@ __device__ __forceinline__ void stage_mask_row(const StageParams& p, i64 row, Re
     for (int i = 0; i < kInFlight; ++i) {
       const int key = first + 32 * i;
       if (key >= p.padded_keys) break;
-      // The padding repeats the last key in `values`, and changes no part of the summary.
+      // In the padding, `values` repeats the last key, so `bottom` is not affected.
       const float x = key < p.keys ? values[i] : -infinity();
       own_addends[32 * i] = x;
       own_factors[64 * i] = x == 0.0f ? p.one : 0;
@@ -48,6 +48,7 @@ __device__ __forceinline__ void stage_mask_row(const StageParams& p, i64 row, Re
   }
   binary = __all_sync(kAllLanes, binary) && top == 0.0f;
   const bool ignored = top == -infinity();
+  // Keys can only be skipped beside one whose mask is far above theirs.
   if (top < -kOutlier && !ignored) begin = 0, end = p.keys;
   const bool fully_masked = top == bottom && top <= kMaskedOut && !ignored;
   if (threadIdx.x % 32 == 0) {

@@ -1,4 +1,5 @@
-// The portable backward, in two passes so that only the bias gradient is summed across blocks.
+// The warp MMA backward kernels. With one for dq and one for dk and dv, only the bias gradient has
+// to be summed across blocks. gradient.cuh has the formulas.
 #pragma once
 
 #include "ops/attention/gradient.cuh"
@@ -7,7 +8,7 @@
 
 namespace evo::attention {
 
-// Queries stay and keys stream past: dq and dbias.
+// Yields dq and dbias. Queries stay in shared memory, and keys stream past.
 template <class Config>
 struct BackwardDq : Block<Config, Kernel::dq> {
   using B = Block<Config, Kernel::dq>;
@@ -23,8 +24,7 @@ struct BackwardDq : Block<Config, Kernel::dq> {
     const KeyRange keys = find_keys<kRows>(p, work, B::kTokens);
     const bool needs_residual =
         QueryStrip<Mma>::begin(strips, p, work, B::strip_token(), [&] { find_deltas(); });
-    kAlwaysCareful<Mma> || __syncthreads_or(needs_residual) ? sweep<true>(keys)
-                                                            : sweep<false>(keys);
+    kAlwaysCareful<Mma> || __syncthreads_or(needs_residual) ? loop<true>(keys) : loop<false>(keys);
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       if (r < work.rows) B::store(p.dq, 0, r, p.queries, dq[r], p.scale, p.scale);
@@ -48,6 +48,7 @@ struct BackwardDq : Block<Config, Kernel::dq> {
     }
   }
 
+  // If no two rows share the bias, its gradient needs no sum and goes straight to the caller.
   __device__ __forceinline__ void write_dbias(const Fragment<kTile>& dbias, int first_key) const {
     const Tensor& target = p.direct_dbias;
     if (target.data == nullptr) return;
@@ -68,7 +69,7 @@ struct BackwardDq : Block<Config, Kernel::dq> {
 
   // The bias gradient is summed over the rows before it goes to memory.
   template <bool Careful>
-  __device__ __forceinline__ void sweep(const KeyRange& keys) {
+  __device__ __forceinline__ void loop(const KeyRange& keys) {
     float* sums = staged_strip(p.dbias, work, B::strip_token(), p.padded_queries) +
                   work.group * p.dbias_copy + Mma::lane();
     const auto source = B::key_source(kAddends);
@@ -86,8 +87,8 @@ struct BackwardDq : Block<Config, Kernel::dq> {
                   Mma::gemm_nt(dweights, B::strip(1, r), stage.tensor[1][r][0]);
                   Columns<kTile> mask;
                   read_columns<Mma>(mask, stage.vectors[r]);
-                  strips[r].template step<Careful>(dlogits, dbias, products, dweights, bias, mask,
-                                                   p.scale_log2);
+                  strips[r].template differentiate<Careful>(dlogits, dbias, products, dweights,
+                                                            bias, mask, p.scale_log2);
                   Mma::gemm_nn(dq[r], dlogits, stage.tensor[0][r][0]);
                 }
                 if (Config::kSingle) return write_dbias(dbias, key);
@@ -100,7 +101,8 @@ struct BackwardDq : Block<Config, Kernel::dq> {
   }
 };
 
-// Keys stay and queries stream past, so every fragment is transposed: dk, dv and dmask.
+// Yields dk, dv and dmask. Keys stay in shared memory and queries stream past, so every fragment is
+// transposed: its rows are keys, and its columns are queries.
 template <class Config>
 struct BackwardDkv : Block<Config, Kernel::dkv> {
   using B = Block<Config, Kernel::dkv>;
@@ -115,9 +117,9 @@ struct BackwardDkv : Block<Config, Kernel::dkv> {
     B::load_stationary(1, p.v, p.keys);
 #pragma unroll
     for (int r = 0; r < kRows; ++r)
-      strips[r].begin(p, work, min(r, work.rows - 1), B::strip_token());
+      strips[r].load_mask(p, work, min(r, work.rows - 1), B::strip_token());
     const int end = keys_are_masked_out<kRows>(p, work, B::kTokens) ? 0 : p.queries;
-    keys_need_care<Mma>(p, work) ? sweep<true>(end) : sweep<false>(end);
+    keys_need_care<Mma>(p, work) ? loop<true>(end) : loop<false>(end);
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       if (r >= work.rows) break;
@@ -127,7 +129,7 @@ struct BackwardDkv : Block<Config, Kernel::dkv> {
   }
 
   template <bool Careful>
-  __device__ __forceinline__ void sweep(int end) {
+  __device__ __forceinline__ void loop(int end) {
     const auto source = B::query_source();
     Fragment<kTile> bias;
     B::stream(0, end, p.keys, source, bias, [&](const typename B::Stage& stage, int) {
@@ -150,7 +152,7 @@ struct BackwardDkv : Block<Config, Kernel::dkv> {
     });
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      if (Careful && r < work.rows) strips[r].save(p, work, r, B::strip_token());
+      if (Careful && r < work.rows) strips[r].store_dmask(p, work, r, B::strip_token());
     }
   }
 };

@@ -1,4 +1,6 @@
-// A portable kernel's shared memory, and the copies into and out of it.
+// What the three warp MMA kernels share: a block's shared memory, and the copies into and out of
+// it. A block computes one work tile, with a strip for each warp. All its warps both load and
+// compute.
 #pragma once
 
 #include "device/copy.cuh"
@@ -50,14 +52,15 @@ struct Block {
     return shared.stationary[tensor][r][threadIdx.x / 32 * kStrip];
   }
 
-  // A thread copies the same channels of every token that it copies, so it keeps their address.
+  // A thread's address in a tensor. It copies the same channels of every token that it copies, so
+  // the address is worked out once.
   struct Cursor {
     const Tensor& tensor;
     const T* chunk;
   };
 
-  // What is streamed: two tensors, their length, the thread's part of the vectors, and the lane's
-  // part of the warp's strip of the bias.
+  // What is streamed: two tensors and their length, the vectors, and the warp's strip of the bias.
+  // The pointers are to this thread's part.
   struct Source {
     Cursor tensors[2];
     int length;
@@ -88,7 +91,7 @@ struct Block {
     load(shared.stationary[tensor], cursor(source), work.first_token, length);
   }
 
-  // Tokens and channels past the end become zeros.
+  // Starts copying Tokens tokens of every row. Tokens and channels past the end become zeros.
   template <int Tokens>
   __device__ __forceinline__ void load(T (&tiles)[kRows][Tokens][kTokenPitch], const Cursor& from,
                                        int first, int length) const {
@@ -125,8 +128,8 @@ struct Block {
     __syncthreads();
   }
 
-  // Calls use(stage, token) for each tile that meets [begin, end), with `bias` holding the tile's.
-  // Warps whose strip lies past `stationary_length` only help to load.
+  // The main loop. Calls use(stage, token) for each tile that overlaps [begin, end), with that
+  // tile's bias in `bias`. A warp whose strip lies past `stationary_length` only helps to load.
   template <class Use>
   __device__ __forceinline__ void stream(int begin, int end, int stationary_length,
                                          const Source& source, Fragment<kTile>& bias,
@@ -152,7 +155,8 @@ struct Block {
     }
   }
 
-  // Writes fragment * factor[half] through the warp's own strip, which it no longer needs.
+  // Stores a result, with the lane's two rows scaled by factor0 and factor1. It goes through the
+  // warp's strip of a stationary tensor, no longer needed, so that the global stores are coalesced.
   __device__ __forceinline__ void store(const Tensor& target, int tensor, int r, int length,
                                         const Fragment<kWidth>& fragment, float factor0,
                                         float factor1) const {
@@ -198,7 +202,8 @@ struct Block {
 
  private:
   static constexpr int kVectorChunks = kVectors * kTile / 4;
-  static_assert(kRows * kVectorChunks <= kThreads && kThreads % kChunks == 0, "one place a thread");
+  static_assert(kRows * kVectorChunks <= kThreads && kThreads % kChunks == 0,
+                "each thread has one fixed chunk to copy");
 
   static __device__ __forceinline__ int own_token() { return threadIdx.x / kChunks; }
   static __device__ __forceinline__ int own_channel() { return threadIdx.x % kChunks * kChunk; }

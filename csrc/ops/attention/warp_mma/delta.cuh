@@ -5,7 +5,8 @@
 
 namespace evo::attention {
 
-// TF32 rounds the factors of dweights, and delta cancels against those only if it does the same.
+// TF32 products round their inputs. delta is subtracted from such a product, so its inputs must be
+// rounded alike, or the two would not cancel.
 template <class Mma>
 __device__ __forceinline__ float as_multiplied(float x) {
   if constexpr (is_same<typename Mma::Element, float>) return Mma::pair(x, x).x;

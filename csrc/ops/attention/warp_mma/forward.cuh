@@ -1,4 +1,4 @@
-// The portable forward pass: queries stay, and keys stream past.
+// The warp MMA forward kernel. Queries stay in shared memory, and keys stream past.
 #pragma once
 
 #include "ops/attention/softmax.cuh"
@@ -13,8 +13,8 @@ struct Forward : Block<Config, Kernel::forward> {
   using Stage = typename B::Stage;
   using B::B, B::p, B::work, B::kRows, B::kTile, B::kWidth;
 
-  // Real logits overflow fp16 too often for an attempt to pay, and the others gain too little by
-  // it.
+  // Only bf16 on tensor cores tries the quick softmax. Real logits overflow fp16 too often for the
+  // attempt to pay, and the other precisions gain too little.
   static constexpr bool kTriesQuickly = Mma::kTensorCores && is_same<typename B::T, bf16>;
 
   Softmax<Mma> softmax[kRows];
@@ -24,9 +24,9 @@ struct Forward : Block<Config, Kernel::forward> {
     B::load_stationary(0, p.q, p.queries);
     const KeyRange keys = find_keys<kRows>(p, work, B::kTokens);
     if (keys.fully_masked) {
-      average();
+      fully_masked_loop();
     } else if (!succeeds_quickly(keys)) {
-      sweep<true>(keys);
+      loop<true>(keys);
     }
 
 #pragma unroll
@@ -39,7 +39,7 @@ struct Forward : Block<Config, Kernel::forward> {
 
   __device__ __forceinline__ bool succeeds_quickly(const KeyRange& keys) {
     if (!kTriesQuickly || !keys.suit_quick_softmax) return false;
-    if constexpr (kTriesQuickly) sweep<false>(keys);
+    if constexpr (kTriesQuickly) loop<false>(keys);
     bool failed = false;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
@@ -50,7 +50,7 @@ struct Forward : Block<Config, Kernel::forward> {
 
   // One tile of the bias, held in registers, serves every row.
   template <bool Careful>
-  __device__ __forceinline__ void sweep(const KeyRange& keys) {
+  __device__ __forceinline__ void loop(const KeyRange& keys) {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) softmax[r] = {}, clear(out[r]);
     const auto source = B::key_source(Careful ? kAddends : kFactors);
@@ -73,8 +73,8 @@ struct Forward : Block<Config, Kernel::forward> {
     });
   }
 
-  // Flat rows need only v.
-  __device__ __forceinline__ void average() {
+  // In a fully masked row every weight is one, so this only sums v.
+  __device__ __forceinline__ void fully_masked_loop() {
     OperandA<Mma, kTile> ones;
     fill_with_ones<Mma>(ones);
 #pragma unroll

@@ -1,0 +1,176 @@
+// The software pipeline in which a consumer warpgroup goes through each row of each streamed tile.
+#pragma once
+
+#include "ops/attention/sm90/consumer.cuh"
+
+namespace evo::attention::sm90 {
+
+// What happens to row r of the tile in `stage`, in four steps. A kernel gives a lambda for each,
+// whose first parameter names the step. `set` says which of its one or two sets of registers to
+// use.
+struct LoadVectors {};  // (stage, r): reads from shared memory what Compute needs first
+struct FirstGemms {};   // (set, stage, r): issues the products of stationary and streamed tensors
+struct Compute {};      // (set, stage, r): turns those into the A operand of the last product
+struct LastGemm {};     // (set, stage, r): issues the product that adds to the results
+
+template <class... Lambdas>
+struct Steps : Lambdas... {
+  using Lambdas::operator()...;
+};
+template <class... Lambdas>
+Steps(Lambdas...) -> Steps<Lambdas...>;
+
+// A row's LastGemm is issued together with a later row's FirstGemms. The very first has no row
+// behind it and must add nothing, so the A operands must start as zeros.
+template <class L>
+struct Mainloop {
+  using Tiles = Pipeline<L::kTileStages>;
+  static constexpr int kLastRow = L::kRows - 1;
+
+  Consumer<L>& c;
+  // The warp's strip of the current tile's bias, which serves every row.
+  Fragment<L::kTile>& bias;
+  Tiles& tiles = c.tiles;
+  Pipeline<L::kBiasStages>& biases = c.biases;
+
+  template <int Sets, class AllSteps>
+  __device__ __forceinline__ void run(int stationary_tokens, AllSteps steps) {
+    static_assert(Sets == 1 || Sets == 2, "there are two schedules");
+    static_assert(L::kRows % Sets == 0, "a row must use the same set in every tile");
+    if (c.task.tiles == 0 ||
+        c.task.work.first_token + c.warpgroup() * kWarpgroupRows >= stationary_tokens) {
+      return skip_tiles();
+    }
+    Tiles previous = tiles;
+    if constexpr (Sets == 1) {
+      run_with_one_set(steps, previous);
+    } else {
+      run_with_two_sets(steps, previous);
+    }
+    issue_wgmmas([&] { steps(LastGemm{}, kLastRow % Sets, previous.stage, kLastRow); });
+    ptx::wgmma_wait<0>();
+    previous.release();
+  }
+
+ private:
+  // Products and arithmetic take turns. Compute must wait for the products itself, which lets it
+  // start on one while another still runs.
+  template <class AllSteps>
+  __device__ __forceinline__ void run_with_one_set(AllSteps& steps, Tiles& previous) {
+    bool arrived = false;
+#pragma unroll 1
+    for (int i = 0; i < c.task.tiles; ++i) {
+      if (!arrived) tiles.wait_until_full();
+      load_bias(L::bias(biases.stage, c.strip));
+      Tiles next = tiles;
+      next.advance();
+#pragma unroll
+      for (int r = 0; r <= kLastRow; ++r) {
+        steps(LoadVectors{}, tiles.stage, r);
+        issue_wgmmas([&] {
+          steps(FirstGemms{}, 0, tiles.stage, r);
+          steps(LastGemm{}, 0, r > 0 ? tiles.stage : previous.stage, r > 0 ? r - 1 : kLastRow);
+        });
+        if (r == kLastRow) arrived = next.is_full();
+        steps(Compute{}, 0, tiles.stage, r);
+        if (r == 0) release_bias(), release_previous(previous, i);
+      }
+      previous = tiles;
+      tiles = next;
+    }
+  }
+
+  // While row r is computed in one set, the tensor cores use the other for the first products of
+  // row r + 1 and the last product of row r - 1.
+  template <class AllSteps>
+  __device__ __forceinline__ void run_with_two_sets(AllSteps& steps, Tiles& previous) {
+    // Releasing the bias stalls until its loads have finished, so it is best done a row later. But
+    // a single stage has to be released at once, or its refill would come too late.
+    constexpr bool kReleaseAtOnce = L::kBiasStages == 1;
+    tiles.wait_until_full();
+    load_bias(L::bias(biases.stage, c.strip));
+    steps(LoadVectors{}, tiles.stage, 0);
+    issue_wgmmas([&] { steps(FirstGemms{}, 0, tiles.stage, 0); });
+    if (kReleaseAtOnce) release_bias();
+    ptx::wgmma_wait<0>();
+
+#pragma unroll 1
+    for (int i = 0; i < c.task.tiles; ++i) {
+      // The last tile has no next one to work ahead on. It uses its own stage again and drops the
+      // results, because a branch would stop the compiler from interleaving that work with
+      // Compute.
+      const bool more = i + 1 < c.task.tiles;
+      Tiles next = tiles;
+      if (more) next.advance();
+      bool arrived = false;
+#pragma unroll
+      for (int r = 0; r <= kLastRow; ++r) {
+        const u32 stage_ahead = r < kLastRow ? tiles.stage : next.stage;
+        const int row_ahead = r < kLastRow ? r + 1 : 0;
+        if (r == kLastRow && !arrived) next.wait_until_full();
+        issue_wgmmas([&] {
+          steps(FirstGemms{}, (r + 1) % 2, stage_ahead, row_ahead);
+          steps(LastGemm{}, (r + 1) % 2, r > 0 ? tiles.stage : previous.stage,
+                r > 0 ? r - 1 : kLastRow);
+        });
+        steps(Compute{}, r % 2, tiles.stage, r);
+        steps(LoadVectors{}, stage_ahead, row_ahead);
+        if (r == kLastRow - 1) arrived = next.is_full();
+        if (r == kLastRow) {
+          load_bias(more ? L::bias(biases.stage, c.strip) : L::streamed(tiles.stage, 0, 0, 0));
+        }
+        ptx::wgmma_wait<0>();
+        if (kReleaseAtOnce ? r == kLastRow && more : r == 0) release_bias();
+        if (r == 0) release_previous(previous, i);
+      }
+      previous = tiles;
+      tiles.advance();
+    }
+  }
+
+  // A warpgroup with nothing to compute must still release every stage, or the producer would hang.
+  __device__ __forceinline__ void skip_tiles() {
+    c.release_previous_task();
+#pragma unroll 1
+    for (int i = 0; i < c.task.tiles; ++i, tiles.advance(), biases.advance()) {
+      tiles.wait_until_full();
+      tiles.release();
+      biases.release();
+    }
+  }
+
+  // Called after a tile's first row, when the last product of the tile before it has finished.
+  __device__ __forceinline__ void release_previous(const Tiles& previous, int tile) const {
+    tile > 0 ? previous.release() : c.release_previous_task();
+  }
+
+  __device__ __forceinline__ void load_bias(u32 offset) {
+    const float* own =
+        reinterpret_cast<const float*>(ptx::dynamic_shared() + offset) + 4 * PlainLanes::lane();
+    if constexpr (L::kPackedBias) {
+      Fragment<L::kTile / 2> packed;
+#pragma unroll
+      for (int j = 0; j < L::kTile / 16; ++j) read_floats(packed[j], own + 128 * j);
+      unpack_bias<typename L::T>(bias, packed);
+    } else {
+#pragma unroll
+      for (int j = 0; j < L::kTile / 8; ++j) read_floats(bias[j], own + 128 * j);
+    }
+  }
+
+  // An arrival does not wait for earlier loads, and loads can queue behind wgmma's reads for so
+  // long that TMA refills the stage first. So the barrier's address is made to depend on every
+  // load, through a zero that the compiler cannot see. A fence would be slower, since it would also
+  // wait for the bias gradient's atomic adds.
+  __device__ __forceinline__ void release_bias() {
+    u32 bits = 0;
+#pragma unroll
+    for (int j = 0; j < L::kTile / 8; j += 1 + L::kPackedBias) bits |= __float_as_uint(bias[j][0]);
+    const u32 zero = c.params.attention.rows >> 31;
+    __syncwarp();
+    ptx::barrier_arrive_once(biases.empty_barrier().address + (bits & zero));
+    biases.advance();
+  }
+};
+
+}  // namespace evo::attention::sm90
