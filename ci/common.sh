@@ -29,7 +29,8 @@ conda_create() {
   local conda options=(--yes --quiet --override-channels --channel conda-forge)
   conda=$(find_conda) || die "this needs conda-forge's ${*:2}. Put micromamba or conda on PATH."
   [[ $conda != */micromamba ]] || options+=(--no-pyc) # most modules are never imported
-  "$conda" create "${options[@]}" --prefix "$@" >&2
+  "$conda" create "${options[@]}" --prefix "$@" >&2 ||
+    die "conda-forge cannot supply ${*:2}. Run the same without --quiet to see why."
 }
 
 # Runs `$2 $1 $3...` to fill the folder $1, unless the same command has already done so.

@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
-from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
 import evoformer
@@ -56,7 +55,7 @@ def _check(wrapper):
     if wrapper == "DDP":
         parallel = nn.parallel.DistributedDataParallel(model)
     else:
-        mesh = init_device_mesh("cpu", (2,))
+        mesh = dist.init_device_mesh("cpu", (2,))
         *_, parallel = (fsdp.fully_shard(part, mesh=mesh) for part in (*model.blocks, model))
     parallel(pairs[dist.get_rank(), None], evoformer.attention).backward()
     for ours, theirs in zip(model.parameters(), alone.parameters(), strict=True):
@@ -66,16 +65,17 @@ def _check(wrapper):
 
 @pytest.mark.parametrize("wrapper", ["DDP", "FSDP"])
 def test_gradients(ranks, wrapper):
-    if wrapper == "FSDP" and not hasattr(fsdp, "fully_shard"):
-        pytest.skip("needs torch 2.6")
+    if wrapper == "FSDP" and torch.__version__ < "2.9":
+        pytest.skip("before torch 2.9, FSDP on gloo does not average any model's gradients")
     ranks.run(_check, wrapper)
 
 
 def test_the_torchrun_example():
-    pytest.importorskip("torch.distributed.tensor", reason="needs torch 2.5")
+    pytest.importorskip("torch", minversion="2.5")
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     command += ["--local-addr=127.0.0.1", "--nproc-per-node=2", "examples/sharded_rows.py", "9"]
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+    package = Path(evoformer.__file__).parents[1]
+    environment = os.environ | {"PYTHONPATH": str(package), "CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     first, second = sorted(re.findall(r"(\d) of 9 rows, .* norm (\S+)", result.stdout))

@@ -6,7 +6,7 @@ import functools
 import pytest
 import torch
 
-pytest.importorskip("torch.distributed.tensor", reason="needs torch 2.5")
+pytest.importorskip("torch", minversion="2.5")
 
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor

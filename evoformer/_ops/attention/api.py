@@ -123,7 +123,8 @@ def triangle_attention(
     if not return_aux:
         return out
     assert statistics is not None
-    maximum, log_total = (statistics * math.log(2)).unbind(-1)
+    # Not by unbind or by indexing, which older versions of DTensor lack.
+    maximum, log_total = (part.squeeze(-1) for part in (statistics * math.log(2)).split(1, -1))
     is_empty = log_total == math.inf
     log_sum_exp = (maximum + log_total).masked_fill(is_empty, -math.inf)
     maximum = maximum.masked_fill(is_empty, -math.inf)
