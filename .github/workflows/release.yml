@@ -26,7 +26,7 @@ jobs:
         uses: actions/cache/restore@v6
         with:
           path: build/units
-          key: units-test-${{ hashFiles('csrc/**', 'evoformer/build/*.py', 'ci/matrix.toml') }}
+          key: units-test-${{ hashFiles('csrc/**', 'evoformer/build/*.py', 'evoformer/**/units.py', 'evoformer/archs/families.py', 'ci/matrix.toml') }}
           restore-keys: units-test-
       - run: bash .ci/run
       - uses: actions/cache/save@v6
@@ -66,7 +66,7 @@ jobs:
         if: github.ref_type != 'tag'
         with:
           path: build/units
-          key: units-${{ matrix.job }}-${{ hashFiles('csrc/**', 'evoformer/build/*.py', 'ci/matrix.toml') }}
+          key: units-${{ matrix.job }}-${{ hashFiles('csrc/**', 'evoformer/build/*.py', 'evoformer/**/units.py', 'evoformer/archs/families.py', 'ci/matrix.toml') }}
           restore-keys: units-${{ matrix.job }}-
       - run: ci/matrix module "$TARGET"
         env:

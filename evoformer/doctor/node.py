@@ -46,6 +46,15 @@ def examine(announce: Callable[[str], None]) -> NodeReport:
     return node
 
 
+def installed_torch() -> torch_builds.TorchBuild:
+    """Raises whatever importing torch raises."""
+    import torch
+
+    # torch.cuda.get_arch_list() is empty in the very case of interest, where CUDA cannot start.
+    targets = torch._C._cuda_getArchFlags() if torch.version.cuda else None
+    return torch_builds.parse_build(str(torch.__version__), torch.version.cuda, targets or "")
+
+
 def _own_version() -> str | None:
     try:
         return importlib.metadata.version("evoformer")
@@ -83,7 +92,7 @@ def _find_gpus(node: NodeReport) -> None:
 
 def _find_torch(node: NodeReport) -> None:
     try:
-        node.torch = torch_builds.installed_torch()
+        node.torch = installed_torch()
     except Exception as error:  # a broken install can raise anything
         cure = _torch_cure(node, node.driver) if node.driver and node.gpus else "Install torch."
         node.problems.append(f"torch cannot be imported ({_summary(error)}). {cure}")

@@ -49,15 +49,6 @@ _PUBLISHED = (
 )
 
 
-def installed_torch() -> TorchBuild:
-    """Raises whatever importing torch raises."""
-    import torch
-
-    # torch.cuda.get_arch_list() is empty in the very case of interest, where CUDA cannot start.
-    targets = torch._C._cuda_getArchFlags() if torch.version.cuda else None
-    return parse_build(str(torch.__version__), torch.version.cuda, targets or "")
-
-
 def torch_on_disk() -> TorchBuild | None:
     """Reads torch's files, since importing it takes seconds. None if there is none to be read."""
     try:

@@ -13,9 +13,9 @@ from evoformer._ops.attention import gpu as on_gpu
 from evoformer._ops.attention import self_check
 from evoformer.archs.gpus import Version
 from evoformer.cli import main
-from evoformer.doctor import checks, torch_builds
+from evoformer.doctor import checks, node, torch_builds
 from evoformer.doctor.report import Check
-from evoformer.doctor.torch_builds import installed_torch, parse_build
+from evoformer.doctor.torch_builds import parse_build
 from evoformer.runtime.manifest import load_manifest, write_manifest
 from tests.standin.driver import A100, P100, V100, Gpu, Result
 from tests.standin.emulation import emulated
@@ -30,7 +30,7 @@ def use_torch(monkeypatch):
     """Describes torch as a CUDA build, while its tensors stay on the CPU."""
 
     def use(build):
-        monkeypatch.setattr(torch_builds, "installed_torch", lambda: build)
+        monkeypatch.setattr(node, "installed_torch", lambda: build)
 
     use(CUDA_12)
     monkeypatch.setattr(checks, "torch_device", lambda ordinal: torch.device("cpu"))
@@ -192,7 +192,7 @@ def test_no_x86_wheel_is_recommended_on_arm():
 def test_a_cuda_build_describes_itself(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch._C, "_cuda_getArchFlags", lambda: "sm_90a compute_120", raising=False)
-    assert installed_torch() == parse_build(torch.__version__, "13.0", "sm_90a compute_120")
+    assert node.installed_torch() == parse_build(torch.__version__, "13.0", "sm_90a compute_120")
 
 
 def test_no_torch_still_describes_the_gpus(tmp_path, doctor, monkeypatch):

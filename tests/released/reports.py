@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 from evoformer.cli import main
-from evoformer.doctor import checks, report, torch_builds
+from evoformer.doctor import checks, node, report, torch_builds
 from tests.released import stored
 from tests.standin.driver import A100, P100
 from tests.standin.machine import Machine
@@ -34,7 +34,7 @@ def collect(folder):
     with (
         Machine(folder, [A100, P100], targets=["sm_70", "sm_80"]).active(),
         mock.patch.dict(os.environ, EVOFORMER_REPLACE=""),
-        mock.patch.object(torch_builds, "installed_torch", lambda: build),
+        mock.patch.object(node, "installed_torch", lambda: build),
         mock.patch.multiple(checks, run_torch_kernel=mock.DEFAULT, check_dtype=_passing_check),
         mock.patch("platform.node", lambda: "node01"),
         mock.patch("importlib.metadata.version", lambda name: "0.1.0"),

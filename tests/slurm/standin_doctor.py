@@ -15,7 +15,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 from evoformer.cli import main
-from evoformer.doctor import torch_builds
+from evoformer.doctor import node, torch_builds
 from evoformer.doctor.report import Check
 from tests.standin import driver, machine
 
@@ -42,7 +42,7 @@ def run(folder, *arguments):
         # Already compiled; even finding that out takes a second.
         mock.patch.object(machine, "launcher_library", lambda: Path(plan["launcher"])),
         mock.patch.object(driver, "forwarding_library", lambda without: Path(plan["driver"])),
-        mock.patch.object(torch_builds, "installed_torch", lambda: TORCH),
+        mock.patch.object(node, "installed_torch", lambda: TORCH),
         mock.patch.dict(sys.modules, {"evoformer.doctor.checks": CHECKS}),
         machine.Machine(Path(scratch), gpus, version=plan["versions"].get(name, 12090)).active(),
     ):

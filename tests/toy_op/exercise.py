@@ -13,7 +13,7 @@ from evoformer._ops.square.api import square
 
 from evoformer._ops.attention import self_check
 from evoformer.cli import main
-from evoformer.doctor import checks, torch_builds
+from evoformer.doctor import checks, node, torch_builds
 from evoformer.runtime import devices
 from evoformer.runtime.abi import Type
 from tests.standin.driver import H100
@@ -40,7 +40,7 @@ def call_the_doctor():
     build = torch_builds.parse_build("2.7.1", "12.6", "sm_80")
     with (
         emulated("sm80"),
-        mock.patch.object(torch_builds, "installed_torch", lambda: build),
+        mock.patch.object(node, "installed_torch", lambda: build),
         mock.patch.object(checks, "torch_device", lambda ordinal: torch.device("cpu")),
         mock.patch.multiple(self_check, WIDTHS=(32,), SHAPES=((3, 21),)),
         contextlib.redirect_stdout(io.StringIO()) as output,
