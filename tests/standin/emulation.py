@@ -65,7 +65,7 @@ def _machine(family):
     gpu = min(served, key=lambda gpu: GPUS[gpu].shared_kib)
     targets = dict.fromkeys([*TARGETS, str(Target(False, served[0]))])
     directory = tempfile.TemporaryDirectory(prefix="evoformer-emulated-")
-    # With one SM, even small problems give a block several pieces of work, as real ones do.
+    # With one SM, even small problems give a block several rows, as real ones do.
     smallest = Gpu(GPUS[gpu].examples, gpu, GPUS[gpu].shared_kib << 10, multiprocessors=1)
     machine = Machine(Path(directory.name), [smallest], targets)
     machine.owned_directory = directory

@@ -35,7 +35,7 @@ BIASES = (None, F16, BF16, F32, F64, "as q")
 USES = ("frozen bias", "training", "deterministic", "statistics")
 
 MASKS = (None, "bool", "lengths", F16, BF16, F32, F64)
-LOGITS = ("tame", "large", "high", "low", "long tail")
+LOGITS = ("small", "large", "high", "low", "long tail")
 MISALIGNMENTS = ("odd width", "odd offset", "gaps", "padded")
 
 _EDGES = (1, 2, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 191, 192, 193, 257)
@@ -136,7 +136,7 @@ class Call:
         kinds = ["-inf", "-1e4", "-100", "values"]
         # These absorb a logit only while it is small.
         kind = source.choice(
-            kinds + ["-1e9", "-1e9", "min"] * (self.logits in ("tame", "long tail"))
+            kinds + ["-1e9", "-1e9", "min"] * (self.logits in ("small", "long tail"))
         )
         if kind == "values":
             return (2 * source.normal(*shape, self.keys)).to(self.mask)
@@ -158,7 +158,7 @@ class _Source:
 def _size_logits(size, source, q, k, v, bias):
     """Changes the tensors in place. Heads differ, so quick and careful blocks share a launch."""
     batch, rows, keys, heads, width = k.shape
-    if size == "tame":
+    if size == "small":
         return
     if size == "large":
         q *= 2.0 ** source.integers(6, batch, rows, 1, heads, 1)

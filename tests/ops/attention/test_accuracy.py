@@ -89,7 +89,7 @@ def test_row_counts(backend, rows):
 @pytest.mark.parametrize("bias_dtype", [F16, BF16, F32, torch.float64], ids=label)
 @pytest.mark.parametrize("rows", [23, 24])
 def test_the_bias_gradient_by_either_way_out(cuda, rows, bias_dtype):
-    """From 24 rows on, Hopper's key pass writes it."""
+    """From 24 rows on, Hopper's dk/dv kernel writes it."""
     case = draw(rows, 131, 5, keys=203, batch=(2,))
     check(cuda, case.but(bias=case.bias.to(bias_dtype)))
 
@@ -99,7 +99,7 @@ def test_the_bias_gradient_by_either_way_out(cuda, rows, bias_dtype):
 )
 @pytest.mark.parametrize("kind", ["bool", "-1e9"])
 def test_more_blocks_than_fit_at_once(cuda, dtype, width, kind):
-    """A persistent block must forget one piece's mask and softmax before it takes the next."""
+    """A persistent block must forget one work tile's mask and softmax before it takes the next."""
     rows, length = 203, 150
     generator = torch.Generator().manual_seed(0)
     ends = torch.randint(-40, length + 40, (rows, 2), generator=generator).sort().values

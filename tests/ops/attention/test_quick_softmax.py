@@ -1,4 +1,4 @@
-"""The forward first subtracts no maximum, and Hopper's key pass first leaves the mask out.
+"""The forward first subtracts no maximum, and Hopper's dk/dv kernel first leaves the mask out.
 
 These are the edges of where that is good enough.
 """
