@@ -5,14 +5,16 @@ python -m benchmarks show run.json --plot run.png
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from benchmarks import report
+from evoformer._ops import registry
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,15 +26,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True)
     run = commands.add_parser("run", help="measure on the current GPU")
     run.set_defaults(command=_run)
+    run.add_argument("--ops", help=f"some of {', '.join(_ops_with_a_benchmark())}; by default all")
     run.add_argument(
         "--suites",
         default="models",
-        help="all, or some of models (the default), sweep, shapes, values, padding, deterministic "
-        "and host",
+        help="all, or some of models (the default), sweep, host and an op's own, such as shapes, "
+        "values, padding and deterministic",
     )
     run.add_argument(
         "--implementations",
-        help="some of evoformer, flex, sdpa, cuequivariance, trifast, deepspeed; by default all "
+        help="such as evoformer, flex, sdpa, cuequivariance, trifast, deepspeed; by default all "
         "that are installed. flex compiles for every case, and deepspeed once, for many minutes",
     )
     run.add_argument("--cases", help="only the cases with these names")
@@ -42,6 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     show = commands.add_parser("show", help="print a saved run's tables")
     show.set_defaults(command=_show)
     show.add_argument("json", type=Path)
+    show.add_argument("--ops", help="only these ops")
     show.add_argument("--suites", default="all", help="only these suites")
     show.add_argument("--plot", type=Path, help="also draw it, to a .png or .svg file")
     arguments = parser.parse_args(argv)
@@ -51,16 +55,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(arguments: argparse.Namespace) -> int:
     import torch
 
-    from benchmarks.cases import SUITES
-    from benchmarks.floor import measure_rates
-    from benchmarks.implementations import IMPLEMENTATIONS, is_installed
+    from benchmarks.op import Op
+    from benchmarks.rates import measure_rates
     from benchmarks.run import describe_machine, run_case
 
-    suites = _choose("suite", arguments.suites, SUITES)
-    installed = [name for name in IMPLEMENTATIONS if is_installed(name)]
+    ops = [Op(name) for name in _choose("op", arguments.ops, _ops_with_a_benchmark())]
+    suites = _choose("suite", arguments.suites, [suite for op in ops for suite in op.suites])
+    installed = [name for op in ops for name in op.installed]
     names = _choose("installed implementation", arguments.implementations, installed)
-    cases = [(suite, case) for suite in suites for case in SUITES[suite]]
-    chosen = _choose("case", arguments.cases, dict.fromkeys(case.name for _, case in cases))
+    cases = [(op, s, case) for op in ops for s in suites for case in op.suites.get(s, [])]
+    chosen = _choose("case", arguments.cases, [case.name for *_, case in cases])
     if os.environ.get("EVOFORMER_REPLACE"):
         raise SystemExit("EVOFORMER_REPLACE would make the peers run our kernels. Unset it.")
     if not torch.cuda.is_available():
@@ -69,10 +73,10 @@ def _run(arguments: argparse.Namespace) -> int:
     dtype = getattr(torch, arguments.dtype)
     rates = measure_rates(dtype)
     run: dict[str, Any] = {"machine": describe_machine(dtype, rates), "records": []}
-    for suite, case in cases:
+    for op, suite, case in cases:
         if case.name not in chosen:
             continue
-        for record in run_case(suite, case, names, dtype, rates, arguments.budget_ms):
+        for record in run_case(op, suite, case, names, dtype, rates, arguments.budget_ms):
             run["records"].append(record)
             if "failure" in record:
                 print(case.name, record["implementation"], record["failure"], file=sys.stderr)
@@ -88,8 +92,17 @@ def _show(arguments: argparse.Namespace) -> int:
         saved = report.index(run["records"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise SystemExit(f"{arguments.json} is not a saved run: {error}") from error
-    suites = _choose("saved suite", arguments.suites, saved)
-    run["records"] = [record for record in run["records"] if record["suite"] in suites]
+    ops = _choose("saved op", arguments.ops, [op for op, _ in saved])
+    if unknown := sorted(set(ops) - set(_ops_with_a_benchmark())):
+        raise SystemExit(
+            f"This version has no benchmark of {unknown[0]}. Choose others with --ops."
+        )
+    suites = _choose("saved suite", arguments.suites, [suite for op, suite in saved if op in ops])
+    run["records"] = [
+        record
+        for record in run["records"]
+        if report.op_of(record) in ops and record["suite"] in suites
+    ]
     print(report.render(run))
     if arguments.plot:
         from benchmarks.plot import draw
@@ -98,8 +111,13 @@ def _show(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _choose(kind: str, given: str | None, known: Collection[str]) -> list[str]:
-    names = list(known) if given in (None, "all") else str(given).split(",")
+def _ops_with_a_benchmark() -> list[str]:
+    return [op.name for op in registry.ops() if importlib.util.find_spec(f"benchmarks.{op.name}")]
+
+
+def _choose(kind: str, given: str | None, choices: Iterable[str]) -> list[str]:
+    known = list(dict.fromkeys(choices))
+    names = known if given in (None, "all") else str(given).split(",")
     for name in names:
         if name not in known:
             raise SystemExit(f"There is no {kind} named {name!r}. Choose from {', '.join(known)}.")

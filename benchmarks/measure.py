@@ -1,19 +1,14 @@
-"""Time, memory and error of one implementation on one case."""
+"""The time and memory of one call."""
 
 import statistics
 import time
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
-
-from benchmarks.cases import Inputs
-from benchmarks.implementations import Contender
 
 FLUSH_BYTES = 256 * 2**20  # more than any GPU's L2
 SHORTEST_SPIN, LONGEST_SPIN = 2**21, 2**26  # clock cycles
 WARM_UP = 2
-CHECKED_ROWS = 4
 
 
 def gpu_milliseconds(call: Callable[[], object], budget_ms: float) -> float:
@@ -61,25 +56,3 @@ def peak_mebibytes(call: Callable[[], object]) -> float:
     resting = torch.cuda.memory_allocated()
     call()
     return (torch.cuda.max_memory_allocated() - resting) / 2**20
-
-
-def relative_error(contender: Contender, x: Inputs) -> float:
-    """The worst relative L2 error of the output, dq, dk and dv in the first rows.
-
-    A guard against timing a wrong answer. Accuracy is the test suite's job.
-    """
-    out = contender.forward()
-    gradients = torch.autograd.grad(out, contender.leaves, contender.dout)
-    got = [contender.restore(t)[:, :CHECKED_ROWS] for t in (out.detach(), *gradients[:3])]
-    errors = [(a - b).norm() / b.norm() for a, b in zip(got, _in_float64(x), strict=True)]
-    return float(torch.stack(errors).max())
-
-
-def _in_float64(x: Inputs) -> tuple[Tensor, ...]:
-    q, k, v, dout, mask = (
-        t[:, :CHECKED_ROWS].double() for t in (x.q, x.k, x.v, x.dout, x.additive)
-    )
-    leaves = [t.requires_grad_() for t in (q, k, v)]
-    logits = torch.einsum("bnqhd,bnkhd->bnhqk", q, k) * q.shape[-1] ** -0.5
-    out = torch.einsum("bnhqk,bnkhd->bnqhd", (logits + mask + x.bias).softmax(-1), v)
-    return out.detach(), *torch.autograd.grad(out, leaves, dout)

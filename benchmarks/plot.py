@@ -2,12 +2,13 @@
 
 import math
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.report import PASSES, Record, index, logits, names_in, title
+from benchmarks.report import PASSES, Record, folder_of, index, names_in, title
 
 _HEADINGS = {"forward_ms": "forward", "train_ms": "forward plus backward"}
 _COLOURS = {
@@ -26,41 +27,43 @@ def draw(run: dict[str, Any], path: Path) -> None:
     figure = Figure(figsize=(13, 3.6 * len(suites) + 0.4), layout="constrained")
     figure.suptitle(title(run["machine"]))
     grid = figure.subplots(len(suites), len(PASSES), squeeze=False)
-    for panels, (suite, cases) in zip(grid, suites.items(), strict=True):
+    for panels, ((name, suite), cases) in zip(grid, suites.items(), strict=True):
+        op = folder_of(name)
         for axes, timed in zip(panels, PASSES, strict=True):
-            (_lines if suite == "sweep" else _bars)(axes, cases, timed)
-            axes.set_title(f"{suite}: {_HEADINGS[timed]}")
-            axes.set_ylabel("host µs per call" if suite == "host" else "logits per nanosecond")
+            (_lines if suite == "sweep" else _bars)(axes, op, cases, timed)
+            axes.set_title(f"{name}, {suite}: {_HEADINGS[timed]}")
+            axes.set_ylabel("host µs per call" if suite == "host" else f"{op.WORK}s per nanosecond")
             axes.set_ylim(bottom=0)
             axes.spines[["top", "right"]].set_visible(False)
         panels[0].legend(frameon=False, fontsize="small")
     figure.savefig(path, dpi=110)
 
 
-def _height(record: Record | None, timed: str) -> float:
+def _height(op: ModuleType, record: Record | None, timed: str) -> float:
     if record is None or "failure" in record:
         return math.nan
     milliseconds = float(record[timed])
     if record["suite"] == "host":
         return milliseconds * 1e3
-    return logits(record["case"]) / milliseconds / 1e6
+    return float(op.work(record["case"])) / milliseconds / 1e6
 
 
-def _bars(axes: Axes, cases: dict[str, dict[str, Record]], timed: str) -> None:
+def _bars(axes: Axes, op: ModuleType, cases: dict[str, dict[str, Record]], timed: str) -> None:
     names = names_in(cases)
     width = 0.8 / len(names)
     for slot, name in enumerate(names):
         places = [place - 0.4 + (slot + 0.5) * width for place in range(len(cases))]
-        heights = [_height(records.get(name), timed) for records in cases.values()]
-        axes.bar(places, heights, width, label=name, color=_COLOURS[name])
+        heights = [_height(op, records.get(name), timed) for records in cases.values()]
+        axes.bar(places, heights, width, label=name, color=_COLOURS.get(name))
     axes.set_xticks(range(len(cases)), list(cases), rotation=30, ha="right")
 
 
-def _lines(axes: Axes, cases: dict[str, dict[str, Record]], timed: str) -> None:
-    lengths = [next(iter(records.values()))["case"]["length"] for records in cases.values()]
+def _lines(axes: Axes, op: ModuleType, cases: dict[str, dict[str, Record]], timed: str) -> None:
+    field = op.AXES[op.SWEPT]
+    sizes = [next(iter(records.values()))["case"][field] for records in cases.values()]
     for name in names_in(cases):
-        heights = [_height(records.get(name), timed) for records in cases.values()]
-        axes.plot(lengths, heights, marker=".", label=name, color=_COLOURS[name])
+        heights = [_height(op, records.get(name), timed) for records in cases.values()]
+        axes.plot(sizes, heights, marker=".", label=name, color=_COLOURS.get(name))
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:.0f}")
-    axes.set_xlabel("L")
+    axes.set_xlabel(op.SWEPT)

@@ -1,31 +1,39 @@
 """Markdown tables of a run. Every ratio compares figures from that one run."""
 
+import importlib
 import statistics
 from collections.abc import Iterable
+from types import ModuleType
 from typing import Any
 
 OURS = "evoformer"
 PASSES = ("forward_ms", "train_ms")
+_FIRST_OP = "attention"  # that of a saved record which names none
 
 Record = dict[str, Any]
-# Suite, then case, then implementation.
-Index = dict[str, dict[str, dict[str, Record]]]
+# Op and suite, then case, then implementation.
+Index = dict[tuple[str, str], dict[str, dict[str, Record]]]
 
 
 def index(records: Iterable[Record]) -> Index:
     suites: Index = {}
     for record in records:
-        cases = suites.setdefault(record["suite"], {})
+        cases = suites.setdefault((op_of(record), record["suite"]), {})
         cases.setdefault(record["case"]["name"], {})[record["implementation"]] = record
     return suites
 
 
+def op_of(record: Record) -> str:
+    return str(record.get("op", _FIRST_OP))
+
+
+def folder_of(op: str) -> ModuleType:
+    """It has the op's AXES, SWEPT, WORK and work(case)."""
+    return importlib.import_module(f"benchmarks.{op}")
+
+
 def names_in(cases: dict[str, dict[str, Record]]) -> list[str]:
     return list(dict.fromkeys(name for records in cases.values() for name in records))
-
-
-def logits(case: dict[str, Any]) -> int:
-    return int(case["rows"] * case["heads"] * case["length"] ** 2)
 
 
 def title(machine: dict[str, Any]) -> str:
@@ -35,16 +43,19 @@ def title(machine: dict[str, Any]) -> str:
 
 def render(run: dict[str, Any]) -> str:
     parts = [f"{title(run['machine'])}. A pair is forward / forward plus backward."]
-    for suite, cases in index(run["records"]).items():
+    for (op, suite), cases in index(run["records"]).items():
         unit, factor = ("host µs per call", 1e3) if suite == "host" else ("ms", 1)
-        rows = [_row(suite, name, cases, factor) for name in cases]
+        rows = [_row(folder_of(op), suite, name, cases, factor) for name in cases]
         columns = list(dict.fromkeys(column for row in rows for column in row))
         lines = [
             columns,
             ["---"] * len(columns),
             *([row.get(c, "") for c in columns] for row in rows),
         ]
-        parts += [f"## {suite} ({unit})", "\n".join(f"| {' | '.join(line)} |" for line in lines)]
+        parts += [
+            f"## {op}: {suite} ({unit})",
+            "\n".join(f"| {' | '.join(line)} |" for line in lines),
+        ]
         if len(gains := [gain for records in cases.values() if (gain := _gain(records))]) > 1:
             means = map(statistics.geometric_mean, zip(*gains, strict=True))
             parts.append(f"Geometric mean of the speed-ups: {_pair(means)}")
@@ -52,11 +63,11 @@ def render(run: dict[str, Any]) -> str:
 
 
 def _row(
-    suite: str, name: str, cases: dict[str, dict[str, Record]], factor: float
+    op: ModuleType, suite: str, name: str, cases: dict[str, dict[str, Record]], factor: float
 ) -> dict[str, str]:
     records = cases[name]
     case = next(iter(records.values()))["case"]
-    row = {"Case": name, "N, L, H, D": "{rows}, {length}, {heads}, {width}".format(**case)}
+    row = {"Case": name, ", ".join(op.AXES): ", ".join(str(case[f]) for f in op.AXES.values())}
     for implementation, record in records.items():
         failed = "failure" in record
         row[implementation] = "fails" if failed else _pair(record[p] * factor for p in PASSES)
@@ -68,7 +79,7 @@ def _row(
     if "floor_ms" in ours:
         row["Forward ÷ floor"] = f"{ours['forward_ms'] / ours['floor_ms']:.3g}"
     if suite == "sweep":
-        row["ps per logit"] = _pair(ours[p] * 1e9 / logits(case) for p in PASSES)
+        row[f"ps per {op.WORK}"] = _pair(ours[p] * 1e9 / op.work(case) for p in PASSES)
     if suite == "models":
         row["Peak MiB"] = f"{ours['peak_mib']:.0f}"
     baseline = cases.get(case["baseline"], {}).get(OURS)

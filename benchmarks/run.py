@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from benchmarks import measure
-from benchmarks.cases import Case, Inputs, make_inputs
-from benchmarks.floor import Rates, forward_floor_ms
-from benchmarks.implementations import IMPLEMENTATIONS
+from benchmarks.op import BaseCase, Op
+from benchmarks.rates import Rates
 
+DEVICE = "cuda"
 # Ten times bfloat16's usual error.
 LARGEST_ERROR = 0.03
 
@@ -30,16 +30,23 @@ def describe_machine(dtype: torch.dtype, rates: Rates) -> dict[str, Any]:
 
 
 def run_case(
-    suite: str, case: Case, names: Sequence[str], dtype: torch.dtype, rates: Rates, budget_ms: float
+    op: Op,
+    suite: str,
+    case: BaseCase,
+    names: Sequence[str],
+    dtype: torch.dtype,
+    rates: Rates,
+    budget_ms: float,
 ) -> Iterator[dict[str, Any]]:
-    inputs = make_inputs(case, getattr(torch, case.dtype) if case.dtype else dtype, "cuda")
-    common: dict[str, Any] = {"suite": suite, "case": dataclasses.asdict(case)}
-    if suite != "host" and case.padding != "half" and not case.dtype:
-        common["floor_ms"] = forward_floor_ms(case, rates, dtype.itemsize)
-    for name in names:
+    inputs = op.make_inputs(case, getattr(torch, case.dtype) if case.dtype else dtype, DEVICE)
+    common: dict[str, Any] = {"op": op.name, "suite": suite, "case": dataclasses.asdict(case)}
+    has_floor = suite != "host" and not case.dtype  # the rates are those of the run's dtype
+    if has_floor and (floor := op.forward_floor_ms(case, rates, dtype.itemsize)):
+        common["floor_ms"] = floor
+    for name in filter(op.installed.__contains__, names):
         try:
             with _settings(case):
-                figures = _measure(name, inputs, suite == "host", budget_ms)
+                figures = _measure(op, name, inputs, suite == "host", budget_ms)
         except Exception as error:  # a peer that refuses a shape is a result, not the run's end
             figures = {"failure": f"{type(error).__name__}: {error}"[:300]}
         torch.cuda.empty_cache()
@@ -47,7 +54,7 @@ def run_case(
 
 
 @contextlib.contextmanager
-def _settings(case: Case) -> Iterator[None]:
+def _settings(case: BaseCase) -> Iterator[None]:
     torch.use_deterministic_algorithms(case.deterministic)
     torch.set_float32_matmul_precision("high" if case.tf32 else "highest")
     try:
@@ -57,9 +64,9 @@ def _settings(case: Case) -> Iterator[None]:
         torch.set_float32_matmul_precision("highest")
 
 
-def _measure(name: str, inputs: Inputs, on_host: bool, budget_ms: float) -> dict[str, Any]:
-    contender = IMPLEMENTATIONS[name][1](inputs)
-    error = measure.relative_error(contender, inputs)
+def _measure(op: Op, name: str, inputs: object, on_host: bool, budget_ms: float) -> dict[str, Any]:
+    contender = op.installed[name](inputs)
+    error = op.relative_error(contender, inputs)
     if not error < LARGEST_ERROR:
         raise ArithmeticError(f"its results are wrong, with a relative error of {error:.2g}")
     clock = measure.host_milliseconds if on_host else measure.gpu_milliseconds

@@ -1,14 +1,21 @@
 """The benchmark, run on the CPU with a clock that gives scripted times."""
 
 import json
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from benchmarks import cases, floor, measure, run
+import benchmarks
+from benchmarks import measure, rates, run
 from benchmarks.__main__ import main
-from benchmarks.cases import Case
+from benchmarks.attention import cases, floor
+from benchmarks.attention.cases import Case
+from evoformer._ops import registry
+from tests.audit.made_up import write_tree
 
 SMALL = {
     "models": [Case("plain", 6, 16), Case("padded", 16, 16, padding="half", baseline="plain")],
@@ -19,7 +26,33 @@ SMALL = {
     ],
     "host": [Case("tiny", 2, 8, bool_mask=True, deterministic=True)],
 }
-RATES = floor.Rates(exponentials=4e12, flops=8e14, bytes=3e12)
+RATES = rates.Rates(exponentials=4e12, flops=8e14, bytes=3e12)
+
+LAYER = {
+    "__init__.py": b"""
+AXES, SWEPT, WORK = {"T": "tokens"}, "T", "token"
+def work(case): return case["tokens"]
+""",
+    "cases.py": b"""
+import dataclasses, torch
+from benchmarks.op import BaseCase
+@dataclasses.dataclass(frozen=True)
+class Case(BaseCase):
+    tokens: int
+SUITES = {"sweep": [Case("short", 4), Case("long", 8)]}
+def make_inputs(case, dtype, device): return torch.ones(case.tokens, 3)
+""",
+    "implementations.py": b"""
+import torch
+from benchmarks.op import Contender
+def linear(x):
+    layer = torch.nn.Linear(3, 3)
+    return Contender(lambda: layer(x), tuple(layer.parameters()), x, lambda out: out)
+IMPLEMENTATIONS = {"evoformer": ("torch", linear), "eager": ("torch", linear), "no": ("no.no", 0)}
+""",
+    "reference.py": b"def relative_error(contender, x): return 0.0",
+    "floor.py": b"def forward_floor_ms(case, rates, element_bytes): return 0.5",
+}
 
 
 @pytest.fixture
@@ -27,8 +60,8 @@ def scripted(monkeypatch):
     """Forward and training take 1 and 3 ms for the first implementation, 2 and 12 for the next."""
     times = iter([1.0, 3.0, 2.0, 12.0] * 10)
     monkeypatch.setattr(cases, "SUITES", SMALL)
-    monkeypatch.setattr(run, "make_inputs", lambda *args: cases.make_inputs(*args[:2], "cpu"))
-    monkeypatch.setattr(floor, "measure_rates", lambda dtype: RATES)
+    monkeypatch.setattr(run, "DEVICE", "cpu")
+    monkeypatch.setattr(rates, "measure_rates", lambda dtype: RATES)
     for clock in ("gpu_milliseconds", "host_milliseconds"):
         monkeypatch.setattr(measure, clock, lambda call, budget: next(times))
     monkeypatch.setattr(measure, "peak_mebibytes", lambda call: 5.0)
@@ -49,6 +82,40 @@ def test_a_run_is_saved_shown_and_drawn(scripted, tmp_path, capsys):
     assert main(["show", str(saved), "--plot", str(plot)]) == 0
     assert capsys.readouterr().out == tables
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_another_op_needs_only_its_folder(scripted, monkeypatch, tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    write_tree(tmp_path / "layer", LAYER)
+    monkeypatch.setattr(benchmarks, "__path__", [*benchmarks.__path__, str(tmp_path)])
+    listed = [*registry.ops(), SimpleNamespace(name="layer"), SimpleNamespace(name="untimed")]
+    saved, plot = str(tmp_path / "run.json"), tmp_path / "run.png"
+    with monkeypatch.context() as patch:
+        patch.setattr(registry, "ops", lambda: listed)
+        options = ["--suites", "sweep", "--implementations", "evoformer,sdpa,eager"]
+        assert main(["run", *options, "--json", saved]) == 0
+        tables = capsys.readouterr().out
+        assert "## attention: sweep" in tables and "## layer: sweep" in tables
+        assert "| Case | T | evoformer | eager |" in tables and "ps per token" in tables
+        assert "| long | 8 | 1 / 3 | 2 / 12 | 2 / 4 | 2 |" in tables
+
+        assert main(["show", saved, "--ops", "layer", "--plot", str(plot)]) == 0
+        assert "attention" not in capsys.readouterr().out and plot.stat().st_size
+        with pytest.raises(SystemExit, match="no suite named 'models'"):
+            main(["run", "--ops", "layer"])
+    with pytest.raises(SystemExit, match="no benchmark of layer"):
+        main(["show", saved])
+
+
+def test_a_saved_run_that_names_no_op_is_shown_without_torch(tmp_path):
+    case = {"name": "L8", "rows": 2, "length": 8, "heads": 4, "width": 32, "baseline": None}
+    record = {"suite": "sweep", "case": case, "implementation": "evoformer"}
+    machine = {"gpu": "Scripted", "torch": "2.9", "dtype": "bfloat16", "target": None}
+    saved = {"machine": machine, "records": [record | {"forward_ms": 1, "train_ms": 3}]}
+    (path := tmp_path / "run.json").write_text(json.dumps(saved))
+    command = [sys.executable, "-S", "-m", "benchmarks", "show", path]
+    tables = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
+    assert "| L8 | 2, 8, 4, 32 | 1 / 3 | 1953125 / 5859375 |" in tables
 
 
 def test_a_wrong_answer_gets_no_time(scripted, monkeypatch, capsys):
@@ -78,9 +145,10 @@ def test_time_that_the_gpu_spends_waiting_for_the_host_is_not_counted(monkeypatc
     assert measure.gpu_milliseconds(lambda: None, 10) == 2
 
 
-def test_an_unknown_suite_is_refused():
-    with pytest.raises(SystemExit, match="no suite named 'nope'"):
-        main(["run", "--suites", "nope"])
+@pytest.mark.parametrize("kind", ["op", "suite", "case"])
+def test_an_unknown_name_is_refused(kind):
+    with pytest.raises(SystemExit, match=f"no {kind} named 'nope'"):
+        main(["run", f"--{kind}s", "nope"])
 
 
 def test_the_floor_is_the_slowest_resource():

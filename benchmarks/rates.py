@@ -1,11 +1,10 @@
-"""The least time that a forward pass could take on this GPU."""
+"""This GPU's peak rates, from which each op works out its floor."""
 
 import subprocess
 from dataclasses import dataclass
 
 import torch
 
-from benchmarks.cases import Case
 from benchmarks.measure import gpu_milliseconds
 
 EXPONENTIALS_PER_CLOCK = 16  # of each SM's special function units, from Volta to Hopper
@@ -30,17 +29,6 @@ def measure_rates(dtype: torch.dtype) -> Rates:
         EXPONENTIALS_PER_CLOCK * properties.multi_processor_count * _clock_hertz(properties),
         2 * size**3 / gpu_milliseconds(lambda: matrix @ matrix.T, 10) * 1e3,
         2 * source.nbytes / gpu_milliseconds(lambda: target.copy_(source), 10) * 1e3,
-    )
-
-
-def forward_floor_ms(case: Case, rates: Rates, element_bytes: int) -> float:
-    """The slowest of: an exponential per logit, the two products, and moving q, k, v and out."""
-    tokens = case.rows * case.heads * case.length
-    logits = tokens * case.length
-    return 1e3 * max(
-        logits / rates.exponentials,
-        4 * logits * case.width / rates.flops,
-        4 * tokens * case.width * element_bytes / rates.bytes,
     )
 
 

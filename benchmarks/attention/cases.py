@@ -6,10 +6,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from benchmarks.op import BaseCase
+
 
 @dataclass(frozen=True)
-class Case:
-    name: str
+class Case(BaseCase):
     rows: int
     length: int
     heads: int = 4
@@ -18,14 +19,9 @@ class Case:
     padding: Literal["scattered", "none", "half"] = "scattered"
     bool_mask: bool = False
     permuted_bias: bool = False
-    deterministic: bool = False
-    dtype: str | None = None  # in place of the run's
-    tf32: bool = False
     deviation: float = 1  # of the scaled products of q and k
     masked_at: float = -1e9
     summed: bool = False  # the loss is out.sum(), whose gradient is broadcast
-    # The case of the same suite that this one is a variation of.
-    baseline: str | None = None
 
 
 def _triangle(length: int) -> Case:

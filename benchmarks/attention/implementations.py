@@ -1,29 +1,19 @@
-"""Each implementation, given the same values in the layout that it prefers."""
+"""Each implementation, given the same values in the layout that it prefers.
 
-import importlib.util
+The leaves are q, k, v and the pair bias, and `restore` gives [1, N, L, H, D].
+"""
+
+import importlib
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from benchmarks.cases import Inputs
+from benchmarks.attention.cases import Inputs
+from benchmarks.op import Contender
 
 _FLEX_TOKENS, _FLEX_NARROWEST = 128, 16
-
-
-@dataclass(frozen=True)
-class Contender:
-    """`forward` is all that is timed; any change of layout has been made already."""
-
-    forward: Callable[[], Tensor]
-    leaves: tuple[Tensor, ...]  # q, k, v and the pair bias
-    dout: Tensor
-    restore: Callable[[Tensor], Tensor]  # from the output's layout to [1, N, L, H, D]
-
-    def train(self) -> tuple[Tensor, ...]:
-        return torch.autograd.grad(self.forward(), self.leaves, self.dout)
 
 
 def _peer(module: str, name: str) -> Callable[..., Tensor]:
@@ -129,10 +119,3 @@ IMPLEMENTATIONS: dict[str, tuple[str, Callable[[Inputs], Contender]]] = {
     "trifast": ("trifast", _trifast),
     "deepspeed": ("deepspeed", _deepspeed),
 }
-
-
-def is_installed(name: str) -> bool:
-    try:
-        return importlib.util.find_spec(IMPLEMENTATIONS[name][0]) is not None
-    except ModuleNotFoundError:  # a parent package is missing
-        return False
