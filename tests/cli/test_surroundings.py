@@ -75,7 +75,7 @@ def test_a_program_that_is_run_may_have_no_output(shell):
     assert shell("evoformer run true >&-").returncode == 0
 
 
-@pytest.mark.parametrize("command", [name for name in COMMANDS if name != "help"])
+@pytest.mark.parametrize("command", [name for name in COMMANDS if name not in ("help", "version")])
 def test_a_deleted_working_folder(shell, command):
     done = shell(f"cd doomed && rmdir ../doomed && evoformer {COMMANDS[command]}")
     assert_one_message(done, "the working folder has been deleted")
