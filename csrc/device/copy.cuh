@@ -1,8 +1,7 @@
 // Copies from global to shared memory, 16 bytes for each thread.
 //
-//   copy(shared, global, present)  starts one. If `present` is false it writes zeros and reads
-//   nothing wait()                         waits for this thread's copies. Other threads also need
-//   a barrier
+// copy() starts one. If `present` is false, it writes zeros and reads nothing. wait() waits for the
+// calling thread's copies; other threads can read them after a further __syncthreads().
 #pragma once
 
 #include "common/features.h"

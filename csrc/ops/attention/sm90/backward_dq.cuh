@@ -261,6 +261,7 @@ template <class L>
 __device__ __forceinline__ void run(const HopperParams& params) {
   // The dk/dv kernel may take over each SM as soon as this one leaves it.
   ptx::let_next_kernel_start();
+
   // Set-up, by all warps.
   prefetch_tensor_maps(params);
   Pipelines<L>().init_barriers();

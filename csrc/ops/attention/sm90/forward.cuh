@@ -6,6 +6,9 @@
 //   scheduler warp       picks each work tile, loads its q, and chooses its loop and range of keys
 //   producer warp        loads the streamed tiles
 //   consumer warpgroups  compute 64 queries each, and store the results
+//
+// A task is a work tile with the scheduler's choices. block.cuh defines it, the pipelines that
+// carry it, and L, the layout of shared memory. producer.cuh is the same for all three kernels.
 #pragma once
 
 #include "ops/attention/sm90/mainloop.cuh"
@@ -23,8 +26,8 @@ constexpr int kK = 0, kV = 1;  // the streamed tensors
 template <class L>
 __device__ __forceinline__ void plan_task(const Scheduler<L>& scheduler, Task& task) {
   const AttentionParams& p = scheduler.p;
-  // q is the caller's, so it can be loaded while the staging kernel still runs. Every other
-  // access to global memory, by any warp, follows from the task and so comes after the wait.
+  // q is the caller's, so it can be loaded while the staging kernel still runs. What that kernel
+  // writes is only touched after the wait, here or by a warp given the task.
   scheduler.load_stationary_tensors(task.work);
   ptx::wait_for_previous_kernel();
 

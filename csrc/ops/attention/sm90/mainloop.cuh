@@ -6,13 +6,13 @@
 namespace evo::attention::sm90 {
 
 // What happens to row r of the tile in `stage`, in four steps. A kernel gives a lambda for each,
-// whose first parameter names the step. `set` says which of its one or two sets of registers to
-// use.
+// whose first parameter names the step. `set` picks one of the kernel's sets of registers.
 struct LoadVectors {};  // (stage, r): reads from shared memory what Compute needs first
 struct FirstGemms {};   // (set, stage, r): issues the products of stationary and streamed tensors
 struct Compute {};      // (set, stage, r): turns those into the A operand of the last product
 struct LastGemm {};     // (set, stage, r): issues the product that adds to the results
 
+// The lambdas as overloads of one call, so their order does not matter.
 template <class... Lambdas>
 struct Steps : Lambdas... {
   using Lambdas::operator()...;
@@ -96,9 +96,8 @@ struct Mainloop {
 
 #pragma unroll 1
     for (int i = 0; i < c.task.tiles; ++i) {
-      // The last tile has no next one to work ahead on. It uses its own stage again and drops the
-      // results, because a branch would stop the compiler from interleaving that work with
-      // Compute.
+      // The last tile has no next one to work ahead on, so it uses its own stage again and drops
+      // the results. A branch would stop the compiler from interleaving that work with Compute.
       const bool more = i + 1 < c.task.tiles;
       Tiles next = tiles;
       if (more) next.advance();
