@@ -57,7 +57,6 @@ raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
     assert _python(program) == ["192.0"]
 
 
-def test_the_sanitizer_script_runs(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["sanitize.py", "f32", "--device", "cpu"])
-    sanitize.main()
+def test_the_sanitizer_script_runs(capsys):
+    sanitize.main(["--ops", "attention", "--precisions", "f32", "--device", "cpu"])
     assert capsys.readouterr().out == "8 calls finished\n"
