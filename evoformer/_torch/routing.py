@@ -12,7 +12,7 @@ BARE, AUTOGRAD, TRACED = range(3)
 HAS_CUSTOM_OPS = hasattr(torch.library, "custom_op")
 _TAKES_DTENSORS = torch.__version__ >= "2.5.0a0"  # torch compares these as versions
 
-is_compiling: Callable[[], bool] = (
+_is_compiling: Callable[[], bool] = (
     torch.compiler.is_dynamo_compiling if HAS_CUSTOM_OPS else torch._utils.is_compiling
 )
 
@@ -27,16 +27,15 @@ _is_transforming = torch._C._are_functorch_transforms_active
 
 def choose(op: str, *tensors: Tensor | None) -> int:
     """`op` names the op in errors."""
-    if is_compiling():
+    if _is_compiling():
         return _traced(op)
     if _is_transforming() or forward_ad._current_level >= 0:
         _refuse_transforms(op, tensors)
-    if (
-        not _PLAIN_TYPES.issuperset(map(type, tensors))
-        or _count_dispatch_modes()
-        or _is_jit_tracing()
-    ):
+    if _count_dispatch_modes() or _is_jit_tracing():
         return _traced(op)
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN_TYPES:
+            return _traced(op)
     if _is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:

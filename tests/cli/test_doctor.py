@@ -9,8 +9,7 @@ import sys
 import pytest
 import torch
 
-from evoformer._ops.attention import gpu as on_gpu
-from evoformer._ops.attention import self_check
+from evoformer._ops.attention import passes, self_check
 from evoformer.archs.gpus import Version
 from evoformer.cli import main
 from evoformer.doctor import checks, node, torch_builds
@@ -90,7 +89,7 @@ def test_the_text_explains_the_choice_and_warns_of_ptx(use_torch, capsys, monkey
 @pytest.mark.emulated
 @pytest.mark.parametrize(("index", "name", "value"), [(1, "dk", math.nan), (3, "dbias", 9)])
 def test_one_wrong_element_is_found(use_torch, doctor, monkeypatch, index, name, value):
-    backward = on_gpu.backward
+    backward = passes.backward
 
     def spoil(*arguments):
         gradients = backward(*arguments)
@@ -98,7 +97,7 @@ def test_one_wrong_element_is_found(use_torch, doctor, monkeypatch, index, name,
             gradients[index].view(-1)[-1] = value
         return gradients
 
-    monkeypatch.setattr(on_gpu, "backward", spoil)
+    monkeypatch.setattr(passes, "backward", spoil)
     with emulated("sm80"):
         report = doctor()
     assert [check["ok"] for check in report["gpus"][0]["checks"]] == [True, False, True, True]

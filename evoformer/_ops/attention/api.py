@@ -11,7 +11,7 @@ from evoformer._ops.attention.checks import FLOATS, measure
 from evoformer._ops.attention.dispatch import attend
 from evoformer._ops.attention.geometry import Layout, check_broadcast
 
-_MASK_TYPES = (*FLOATS, torch.bool)
+_MASK_TYPES = (torch.bool, *FLOATS)
 _LARGEST_SCALE = 1e38
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from evoformer._ops.attention import gpu, passes
+from evoformer._ops.attention import passes
 from evoformer._ops.attention.checks import measure
 from evoformer._ops.attention.geometry import Layout, has_transposed_results
 from evoformer._torch import autograd, precision
@@ -65,7 +65,7 @@ def _attention(
     heads_first: bool,
     exact_maximum: bool,
 ) -> tuple[Tensor, Tensor]:
-    flags = precision.flags(q) | (gpu.EXACT_MAXIMUM if exact_maximum else 0)
+    flags = precision.flags(q) | (passes.EXACT_MAXIMUM if exact_maximum else 0)
     out, statistics = passes.forward(q, k, v, bias, mask, scale, _layout(heads_first), flags, True)
     assert statistics is not None
     return out, statistics
