@@ -1,12 +1,26 @@
-"""Fused Evoformer attention for every NVIDIA GPU in a mixed cluster."""
+"""The pair stack of AlphaFold-style models, fused, for every NVIDIA GPU in a mixed cluster."""
 
 # Not typing's, whose import would cost more than the rest of this file.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from evoformer._ops.api import DS4Sci_EvoformerAttention, attention, triangle_attention
+    from evoformer._ops.api import (
+        DS4Sci_EvoformerAttention,
+        attention,
+        transition,
+        triangle_attention,
+        triangle_multiplicative_update,
+        triangle_self_attention,
+    )
 
 __version__ = "0.1.0"  # the one source: hatchling and ci/release read it here
-__all__ = ["DS4Sci_EvoformerAttention", "attention", "triangle_attention"]
+__all__ = [
+    "DS4Sci_EvoformerAttention",
+    "attention",
+    "transition",
+    "triangle_attention",
+    "triangle_multiplicative_update",
+    "triangle_self_attention",
+]
 
 
 def __getattr__(name: str) -> object:

@@ -39,6 +39,12 @@ def autocast(*tensors: Tensor) -> Sequence[Tensor]:
     return [t.to(dtype) if t.dtype in (*_HALVES, _FLOAT32) else t for t in tensors]
 
 
+def product_dtype(tensor: Tensor) -> torch.dtype:
+    """What a layer multiplies this tensor in. Autocast applies to float32 alone, as above."""
+    dtype = _autocast_dtype(tensor) if tensor.dtype == _FLOAT32 else None
+    return tensor.dtype if dtype is None else dtype
+
+
 def _autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     device = "cuda" if tensor.is_cuda else "cpu"
     if HAS_CUSTOM_OPS:  # these two took a device in the same release

@@ -91,10 +91,17 @@ def backward(
     flags: int,
     want_dbias: bool,
     want_dmask: bool,
+    into: tuple[Tensor, Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
-    """Reads every stride again, since a saved-tensor hook may have changed them."""
+    """Reads every stride again, since a saved-tensor hook may have changed them.
+
+    `into` can give the memory for dq, dk and dv, each starting at a multiple of 16 bytes.
+    """
     if (place := placement.locate(q)) is None:
-        return cpu.backward(dout, q, k, v, bias, mask, scale, layout, want_dbias, want_dmask)
+        found = cpu.backward(dout, q, k, v, bias, mask, scale, layout, want_dbias, want_dmask)
+        for destination, gradient in zip(into or (), found[:3], strict=False):
+            destination.copy_(gradient)
+        return found
     ordinal, stream, allocate = place
     if (
         q.is_neg() or k.is_neg() or v.is_neg()
@@ -117,16 +124,19 @@ def backward(
     if _is_deterministic():
         flags |= _DETERMINISTIC
     signature = _signature(ordinal, q, k, v, bias, mask, scale, layout, flags)
-    key = plan_backward, signature, of_out, of_dout, want_dbias, want_dmask
+    of_gradients = into and tuple(map(Tensor.stride, into))
+    key = plan_backward, signature, of_out, of_dout, of_gradients, want_dbias, want_dmask
     plan = plans.cache.get(key)
     if plan is None:
         gpu, geometry = devices.device(ordinal), measure(q, k, v, bias, mask, layout)
         inputs = plans.describe(q=q, k=k, v=v, bias=bias, mask=mask, out=out, dout=dout)
+        if into:
+            inputs |= plans.describe(dq=into[0], dk=into[1], dv=into[2])
         made = plan_backward(gpu, geometry, inputs, scale, layout, flags, want_dbias, want_dmask)
         plan = plans.remember(key, made)
 
     results = plan.results
-    dq, dk, dv = allocate(*results[0]), allocate(*results[1]), allocate(*results[2])
+    dq, dk, dv = into or (allocate(*results[0]), allocate(*results[1]), allocate(*results[2]))
     dbias = allocate(*results[3]) if want_dbias else None
     dmask = allocate(*results[-1]) if want_dmask else None
     if plan.is_empty:

@@ -1,0 +1,125 @@
+"""What each of the three layers declares, and the call that its passes are given."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from evoformer._ops.layers.plan import Grid
+from evoformer._ops.layers.stages import Gated, Norm, Stages, aligned, wide
+
+Weights = Mapping[str, Tensor | None]
+Gradients = dict[str, Tensor]
+Shape = tuple[int, ...]
+
+# The padding's variance is 0, and its statistics must stay finite.
+_SMALLEST_EPS = 1e-30
+
+
+class Options(NamedTuple):
+    dtype: torch.dtype  # of the matrix products
+    eps: float
+    is_transposed: bool  # the incoming edges, or the ending node
+    is_residual: bool
+
+    def result_dtype(self, x: Tensor) -> torch.dtype:
+        return x.dtype if self.is_residual else self.dtype
+
+
+class Call:
+    """One pass of a layer. Its streams are transposed if the layer is, so no pass need know."""
+
+    def __init__(
+        self,
+        layer: "Layer",
+        stages: Stages,
+        x: Tensor,
+        mask: Tensor | None,
+        weights: Weights,
+        options: Options,
+        result_dtype: torch.dtype,
+    ) -> None:
+        self.stages, self.weights, self.options = stages, weights, options
+        self._shape, self._result_dtype = x.shape, result_dtype
+        side = x.shape[-2] if layer.takes_pairs else 1
+        columns = side if layer.takes_pairs else math.prod(x.shape[:-1])
+        self._stream_shape = -1, side, columns, x.shape[-1]
+        self.x = self.read(x)
+        self.mask = None
+        if mask is not None:
+            self.mask = self._oriented(mask.expand(x.shape[:-1]).reshape(-1, side, side))
+        # The output, or dx. It is allocated late, when the largest matrices are gone.
+        self.result: Tensor | None = None
+
+    def read(self, tensor: Tensor) -> Tensor:
+        """A tensor of x's shape as a stream. It is copied only if no view will do."""
+        return self._oriented(aligned(tensor.reshape(self._stream_shape)))
+
+    def result_stream(self) -> Tensor:
+        if self.result is None:
+            self.result = self.stages.empty(*self._shape, dtype=self._result_dtype)
+        return self._oriented(self.result.view(self._stream_shape))
+
+    def residual(self, stream: Tensor) -> Tensor | None:
+        return stream if self.options.is_residual else None
+
+    def weight(self, name: str) -> Tensor:
+        """One that is known to be present."""
+        weight = self.weights[name]
+        assert weight is not None
+        return weight
+
+    def matrix(self, name: str) -> Tensor:
+        return self.weight(name).to(self.options.dtype)
+
+    def norm(self, name: str) -> Norm:
+        eps = max(self.options.eps, _SMALLEST_EPS)
+        return Norm(self.weights[f"{name}_weight"], self.weights[f"{name}_bias"], eps)
+
+    def as_matrix(self, dout: Tensor, grid: Grid) -> Tensor:
+        """The gradient of an update that has no gate, on a grid with no padding."""
+        if dout.dtype is self.options.dtype and dout.is_contiguous():
+            return dout.view(-1, dout.shape[-1])
+        matrix = self.stages.empty(grid.tokens(), dout.shape[-1])
+        self.stages.finish_backward(Gated(None), grid, dout, matrix)
+        return matrix
+
+    def linear_gradients(self, name: str, dresult: Tensor, inputs: Tensor) -> Gradients:
+        """Those of NAME_weight and NAME_bias. Both matrices have a line for each token."""
+        weight = {f"{name}_weight": self.stages.product(dresult.T, inputs)}
+        return weight | self.bias_gradient(name, dresult)
+
+    def bias_gradient(self, name: str, dresult: Tensor) -> Gradients:
+        if self.weights[f"{name}_bias"] is None:
+            return {}
+        return {f"{name}_bias": dresult.sum(0, dtype=wide(dresult.dtype))}
+
+    def _oriented(self, tensor: Tensor) -> Tensor:
+        return tensor.transpose(1, 2) if self.options.is_transposed else tensor
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    takes_pairs: bool  # x is [*, N, N, C] and has a mask; otherwise it is [*, C]
+    # Each weight's axes by name, in the order of the op's schema.
+    axes: Mapping[str, tuple[str, ...]]
+    # The weights that cannot be None. Each is a matrix.
+    required: tuple[str, ...]
+    # The length of each axis but C, and a sentence that says where they come from.
+    measure: Callable[[Weights], dict[str, int]]
+    origin: str
+    # Fills the call's result. If asked to, it returns what the backward pass needs.
+    forward: Callable[[Call, bool], Sequence[Tensor]]
+    # Takes dout and those tensors, and fills the call's result with dx. If asked to, it returns
+    # the weights' gradients, in any dtype.
+    backward: Callable[[Call, Tensor, Sequence[Tensor], bool], Gradients]
+    # The shape and dtype of each saved tensor, from x's shape, the axes and the products' dtype.
+    saved: Callable[[Shape, dict[str, int], torch.dtype], list[tuple[Shape, torch.dtype]]]
+    saved_count: int
+
+    def named(self, weights: Sequence[Tensor | None]) -> Weights:
+        return {name: weights[index] for index, name in enumerate(self.axes)}
