@@ -99,7 +99,9 @@ def draw(
     weights = {}
     for name, shape in weight_shapes(layer, channels, hidden, heads).items():
         is_norm = len(shape) == 1
-        weights[f"{name}_weight"] = normal(*shape) * (0.2 if is_norm else shape[1] ** -0.5) + is_norm
+        weights[f"{name}_weight"] = (
+            normal(*shape) * (0.2 if is_norm else shape[1] ** -0.5) + is_norm
+        )
         if (biases or is_norm) and name not in ("q", "k", "v", "bias"):
             weights[f"{name}_bias"] = 0.3 * normal(shape[0])
     weights = {name: weight.to(precision.weights) for name, weight in weights.items()}
@@ -122,10 +124,35 @@ def draw_mask(kind, shape, generator):
     return torch.rand(shape, generator=generator) > 0.25
 
 
+LAYOUTS = ("transposed", "batch last", "wider", "strided channels", "misaligned", "negated")
+
+
+def arrange(tensor, layout):
+    """A copy with the same values, laid out differently in memory."""
+    if layout == "contiguous":
+        return tensor.clone()
+    if layout == "transposed":
+        return (
+            tensor.transpose(-3, -2).clone(memory_format=torch.contiguous_format).transpose(-3, -2)
+        )
+    if layout == "batch last":
+        return tensor.movedim(0, -2).clone(memory_format=torch.contiguous_format).movedim(-2, 0)
+    if layout == "wider":
+        return torch.cat([tensor, tensor], -1)[..., tensor.shape[-1] :]
+    if layout == "strided channels":
+        return torch.stack([tensor, tensor], -1)[..., 0]
+    if layout == "misaligned":
+        return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+    assert layout == "negated"
+    return torch._neg_view(-tensor)
+
+
 def ours(case, x, weights, **options):
     options = {"eps": case.eps, "residual": case.residual} | options
     if case.layer in MULTIPLYING:
-        return evoformer.triangle_multiplicative_update(x, case.layer, case.mask, **weights, **options)
+        return evoformer.triangle_multiplicative_update(
+            x, case.layer, case.mask, **weights, **options
+        )
     if case.layer in ATTENDING:
         return evoformer.triangle_self_attention(x, case.layer, case.mask, **weights, **options)
     return evoformer.transition(x, **weights, **options)
@@ -133,7 +160,9 @@ def ours(case, x, weights, **options):
 
 def run(case, call=ours):
     """The output and every gradient, by name."""
-    leaves = {name: t.detach().requires_grad_() for name, t in {"x": case.x, **case.weights}.items()}
+    leaves = {
+        name: t.detach().requires_grad_() for name, t in {"x": case.x, **case.weights}.items()
+    }
     x, *parameters = leaves.values()
     with case.autocast():
         out = call(case, x, dict(zip(case.weights, parameters, strict=True)))

@@ -92,7 +92,9 @@ def plain(case, x, weights):
 def in_float64(case):
     weights = {name: weight.double() for name, weight in case.weights.items()}
     precision = Precision(F64, F64)
-    return case.but(x=case.x.double(), weights=weights, dout=case.dout.double(), precision=precision)
+    return case.but(
+        x=case.x.double(), weights=weights, dout=case.dout.double(), precision=precision
+    )
 
 
 def check(backend, case, call=ours, tf32=False):
@@ -116,7 +118,9 @@ def assert_right(got, case, tf32=False):
         assert error.norm() <= allowed, f"{name} is off by {error.norm():.3g}, not {allowed:.3g}"
         # One wrong token can hide in a norm. The largest errors vary more, so they get more room.
         allowed = 4 * torch.maximum(theirs.max(), rounding * size.max())
-        assert error.max() <= allowed, f"{name} has an error of {error.max():.3g}, not {allowed:.3g}"
+        assert error.max() <= allowed, (
+            f"{name} has an error of {error.max():.3g}, not {allowed:.3g}"
+        )
 
 
 def assert_same_bits(first, second):

@@ -1,0 +1,55 @@
+"""inplace=True."""
+
+import pytest
+import torch
+
+from tests.ops.layers.cases import LAYERS, MIXED, ONE_OF_EACH, arrange, draw, ours, predict
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "transposed", "misaligned", "strided channels"])
+@pytest.mark.parametrize("layer", LAYERS)
+def test_x_becomes_the_residual_result(one_family, layer, layout):
+    case = draw(layer, 5, precision=MIXED).to(one_family.device)
+    expected, x = predict(case, residual=True), arrange(case.x, layout)
+    assert predict(case.but(x=x), inplace=True) is x
+    assert torch.equal(x, expected)
+
+
+@pytest.mark.parametrize("layer", ONE_OF_EACH)
+def test_a_slice_is_updated_and_nothing_around_it(one_family, layer):
+    case = draw(layer, 7).to(one_family.device)
+    case = case.but(mask=None)
+    expected = case.x.clone()
+    expected[1:6, 2:] = predict(case.but(x=case.x[1:6, 2:]), residual=True)
+    predict(case.but(x=case.x[1:6, 2:]), inplace=True)
+    assert torch.equal(case.x, expected)
+
+
+def test_in_inference_mode(one_family):
+    case = draw("swiglu").to(one_family.device)
+    with torch.inference_mode():
+        x = case.x.clone()
+        ours(case, x, case.weights, inplace=True)
+    assert torch.equal(x, predict(case, residual=True))
+
+
+def test_a_graph_that_saved_x_notices(one_family):
+    case = draw("swiglu").to(one_family.device)
+    loss = (case.x * case.dout.requires_grad_()).sum()
+    predict(case, inplace=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("fault", ["x learns", "a weight learns", "x overlaps"])
+def test_a_refusal_leaves_x_whole(fault):
+    case = draw("swiglu", batch=(2,))
+    x = case.x[:1].expand_as(case.x) if fault == "x overlaps" else case.x
+    x.requires_grad_(fault == "x learns")
+    case.weights["up_weight"].requires_grad_(fault == "a weight learns")
+    before = x.detach().clone()
+    with pytest.raises(
+        ValueError, match="may overlap" if "overlaps" in fault else "autograd needs"
+    ):
+        ours(case, x, case.weights, inplace=True)
+    assert torch.equal(x, before)
