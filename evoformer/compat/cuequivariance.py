@@ -1,4 +1,4 @@
-"""Puts our op under cuEquivariance's names.
+"""Puts our ops under cuEquivariance's names.
 
 Where cuEquivariance is absent, a stand-in holds all that structure models take from it, so they
 may find it by probing. Its compiled half, cuequivariance_ops_torch, is never found by a probe.
@@ -16,7 +16,7 @@ _PRIMITIVES = f"{PACKAGE}.primitives"
 _TRIANGLE = f"{_PRIMITIVES}.triangle"
 _LIMITS = f"{COMPILED_PACKAGE}.triangle_attention"
 
-NO_KERNELS = "its kernels are not installed, so triangle_multiplicative_update is plain PyTorch"
+SERVED = "cuEquivariance's triangle_attention and triangle_multiplicative_update"
 _ABSENCE = (
     "cuEquivariance is not installed, and evoformer stands in only for its triangle operations. "
     "Install it, or take cuequivariance out of EVOFORMER_REPLACE."
@@ -45,14 +45,13 @@ def has_own_kernels() -> bool:
 
 def _replace_ops(module: ModuleType) -> None:
     from evoformer import triangle_attention
-    from evoformer.compat.cuequivariance_ops import triangle_multiplicative_update
+    from evoformer.compat.cuequivariance_ops import multiplication
 
-    vars(module)["triangle_attention"] = triangle_attention
-    message = "replaced cuEquivariance's triangle_attention"
-    if not has_own_kernels():
-        vars(module)["triangle_multiplicative_update"] = triangle_multiplicative_update
-        message += f"; {NO_KERNELS}"
-    say_once(message)
+    theirs = vars(module).get("triangle_multiplicative_update") if has_own_kernels() else None
+    vars(module).update(
+        triangle_attention=triangle_attention, triangle_multiplicative_update=multiplication(theirs)
+    )
+    say_once(f"replaced {SERVED}")
 
 
 def _fill_triangle(module: ModuleType) -> None:

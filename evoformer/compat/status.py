@@ -32,5 +32,4 @@ def _describe(library: str) -> str:
     if library == "deepspeed":
         served = "DeepSpeed's Evoformer attention"
         return served if specs.real("deepspeed") else f"{served}. {deepspeed.ABSENCE}"
-    served = "cuEquivariance's triangle_attention"
-    return served if cuequivariance.has_own_kernels() else f"{served}; {cuequivariance.NO_KERNELS}"
+    return cuequivariance.SERVED

@@ -60,16 +60,15 @@ def contents(folder):
     [
         (None, "deepspeed cuequivariance_torch cuequivariance_torch"),
         ("deepspeed", "evoformer cuequivariance_torch cuequivariance_torch"),
-        ("cuequivariance", "deepspeed evoformer cuequivariance_torch"),
-        ("deepspeed,cuequivariance", "evoformer evoformer cuequivariance_torch"),
+        ("cuequivariance", "deepspeed evoformer evoformer"),
+        ("deepspeed,cuequivariance", "evoformer evoformer evoformer"),
     ],
 )
 def test_only_the_named_ops_change_and_no_file_does(installed, value, owners):
     before = contents(write(installed.site_packages, DEEPSPEED | CUEQUIVARIANCE | ITS_KERNELS))
     result = installed.run(OWNERS, value)
     assert result.stdout.split() == owners.split()
-    assert len(result.stderr.splitlines()) == owners.count("evoformer")
-    assert "PyTorch" not in result.stderr
+    assert len(result.stderr.splitlines()) == (len(value.split(",")) if value else 0)
     assert contents(installed.site_packages) == before
 
 
@@ -78,7 +77,7 @@ def test_without_its_kernels_multiplication_is_served_and_announced(installed, p
     write(installed.site_packages, present)
     result = installed.run(OWNERS)
     assert result.stdout.split() == ["evoformer"] * 3
-    assert result.stderr.count("triangle_multiplicative_update is plain PyTorch") == 1
+    assert result.stderr.count("triangle_attention and triangle_multiplicative_update") == 1
 
 
 @pytest.mark.parametrize("present", [{}, DEEPSPEED], ids=["absent", "installed"])

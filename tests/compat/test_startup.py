@@ -123,7 +123,7 @@ def test_the_status_says_what_is_replaced(python):
     report = json.loads(python.run(REPORT).stdout)
     assert report["problem"] is None
     assert "pip install deepspeed" in report["libraries"]["deepspeed"]
-    assert "plain PyTorch" in report["libraries"]["cuequivariance"]
+    assert "triangle_multiplicative_update" in report["libraries"]["cuequivariance"]
 
 
 @pytest.mark.parametrize("fault", ["no folder", "hidden folder", "misspelt"])

@@ -30,7 +30,6 @@ struct Gated {
   __device__ __forceinline__ Gated(const Params& p, const Cell& cell) {
     auto raw_value = load<T>(p.value.data, cell.offset(p.value), p.value.data);
     auto raw_gate = load<T>(p.gate.data, cell.offset(p.gate), p.gate.data);
-    auto raw_keep = load<T>(p.keep, cell.column, p.keep);
     value = with_bias(raw_value.floats(), p.bias, p, cell);
 
     factor = filled<kVector>(1.0f), slope = filled<kVector>(0.0f);
@@ -40,14 +39,13 @@ struct Gated {
     } else if (p.activation != Activation::none) {
       activate(with_bias(raw_gate.floats(), p.gate_bias, p, cell), p.activation);
     }
+  }
 
-    if (p.keep) {
-      const Vector keep = raw_keep.floats();
+  __device__ __forceinline__ void apply_mask(const Vector& keep) {
 #pragma unroll
-      for (int i = 0; i < kVector; ++i) {
-        factor[i] *= keep[i], slope[i] *= keep[i];
-        drop(i, keep[i] == 0.0f);
-      }
+    for (int i = 0; i < kVector; ++i) {
+      factor[i] *= keep[i], slope[i] *= keep[i];
+      drop(i, keep[i] == 0.0f);
     }
   }
 
@@ -100,7 +98,10 @@ template <class T>
 __device__ __forceinline__ void gate(const Params& p) {
   const Cell cell(p);
   if (cell.line >= p.lines) return;
-  store<T>(p.y.data, cell.offset(p.y), Gated<T>(p, cell).result());
+  auto keep = load<T>(p.keep, cell.column, p.keep);
+  Gated<T> gated(p, cell);
+  if (p.keep) gated.apply_mask(keep.floats());
+  store<T>(p.y.data, cell.offset(p.y), gated.result());
 }
 
 // Gives y again if it is wanted, since the next product's weight needs it for its gradient.
@@ -109,9 +110,19 @@ __device__ __forceinline__ void gate_backward(const Params& p) {
   const Cell cell(p);
   if (cell.line >= p.lines) return;
   auto dy = load<T>(p.dy.data, cell.offset(p.dy));
-  const Gated<T> gated(p, cell);
+  auto keep = load<T>(p.keep, cell.column, p.keep);
+  Gated<T> gated(p, cell);
+  if (p.keep) gated.apply_mask(keep.floats());
   gated.store_gradients(p, cell, dy.floats());
   if (p.y.data) store<T>(p.y.data, cell.offset(p.y), gated.result());
+}
+
+// Dropout's mask, or that of the tokens. It is small, so it comes from the cache.
+__device__ __forceinline__ Vector update_mask(const Params& p, const Token& token,
+                                              const Cell& cell) {
+  const i64 offset = token.offset(p.update_mask);
+  if (p.masks_channels) return load<float>(p.update_mask.data, offset + cell.column).floats();
+  return filled<kVector>(static_cast<const float*>(p.update_mask.data)[offset]);
 }
 
 // A layer's last stage, which also adds x and leaves the grid for the caller's layout.
@@ -121,7 +132,8 @@ __device__ __forceinline__ void finish(const Params& p) {
   const Token token(p, cell.line);
   if (!token.is_real) return;
   auto x = load<StreamElement>(p.x.data, token.offset(p.x) + cell.column, p.x.data);
-  const Gated<T> gated(p, cell);
+  Gated<T> gated(p, cell);
+  if (p.update_mask.data) gated.apply_mask(update_mask(p, token, cell));
   Vector sum = x.floats();
 #pragma unroll
   for (int i = 0; i < kVector; ++i) sum[i] = fmaf(gated.value[i], gated.factor[i], sum[i]);
@@ -135,7 +147,9 @@ __device__ __forceinline__ void finish_backward(const Params& p) {
   if (cell.line >= p.lines) return;
   const Token token(p, cell.line);
   auto dout = load<StreamElement>(p.dout.data, token.offset(p.dout) + cell.column, token.is_real);
-  Gated<T>(p, cell).store_gradients(p, cell, dout.floats());
+  Gated<T> gated(p, cell);
+  if (p.update_mask.data && token.is_real) gated.apply_mask(update_mask(p, token, cell));
+  gated.store_gradients(p, cell, dout.floats());
 }
 
 }  // namespace evo::layers

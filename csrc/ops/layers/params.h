@@ -53,8 +53,10 @@ struct Matrix {
 // host/problem.h says which stage takes which operand. An absent one is null.
 struct Params {
   Stream x, dout, result;
+  Stream update_mask;   // float32
+  bool masks_channels;  // it has a value for each channel, and not one for the token
   Matrix value, gate, y, dy, dvalue, dgate;
-  const float *weight, *bias, *gate_bias;
+  const float *weight, *bias, *gate_bias, *eps_factor;
   const void* keep;
   float *dweight, *dbias;
 

@@ -105,10 +105,11 @@ struct PlaneTile {
     share_sums(1, squares);
     __syncthreads();
     Tokens scales = read_means(1);
+    const float eps = p.eps_factor ? p.eps * *p.eps_factor : p.eps;
 
 #pragma unroll
     for (int t = 0; t < kPlaneTokens; ++t) {
-      scales[t] = rsqrtf(scales[t] + p.eps);
+      scales[t] = rsqrtf(scales[t] + eps);
 #pragma unroll
       for (int c = 0; c < kPlaneChannels; ++c) x[c][t] *= scales[t];
     }
@@ -158,7 +159,10 @@ __device__ __forceinline__ void plane_norm_backward(const Params& p) {
     tile.read(raw_value, p.value, first_token);
     tile.read(raw_dy, p.dy, first_token);
     PlaneValues x, dx;
-    const Tokens scales = tile.standardise(p, raw_value, x);
+    Tokens scales = tile.standardise(p, raw_value, x);
+    // A masked token has no variance, and eps_factor must not make its gradient overflow.
+#pragma unroll
+    for (int t = 0; t < kPlaneTokens; ++t) scales[t] = fminf(scales[t], rsqrtf(p.eps));
 
     // The gradient loses its parts along the two directions that the norm removes.
     const Channels weight = tile.parameter(p.weight, 1.0f);

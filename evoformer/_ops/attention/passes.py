@@ -99,8 +99,8 @@ def backward(
     """
     if (place := placement.locate(q)) is None:
         found = cpu.backward(dout, q, k, v, bias, mask, scale, layout, want_dbias, want_dmask)
-        for destination, gradient in zip(into or (), found[:3], strict=False):
-            destination.copy_(gradient)
+        for destination, source in zip(into or (), found[:3], strict=False):
+            destination.copy_(source)
         return found
     ordinal, stream, allocate = place
     if (

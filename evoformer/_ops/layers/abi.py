@@ -25,10 +25,12 @@ class Activation(enum.IntEnum):
 
 class LayersFlag(enum.IntFlag):
     PLANAR = 16
+    MASKS_CHANNELS = 32
 
 
-STREAMS = ("x", "dout", "result")
+STREAMS = ("x", "dout", "result", "update_mask")
 MATRICES = ("value", "gate", "y", "dy", "dvalue", "dgate")
+_VECTORS = ("weight", "bias", "gate_bias", "dweight", "dbias")
 _RESULTS = ("result", "y", "dvalue", "dgate", "dweight", "dbias")
 
 
@@ -38,7 +40,7 @@ class Strides(ctypes.Structure):
 
 class Problem(OpProblem):
     op = "layers"
-    operands = (*STREAMS, *MATRICES, "keep", "weight", "bias", "gate_bias", "dweight", "dbias")
+    operands = (*STREAMS, *MATRICES, "keep", *_VECTORS, "eps_factor")
     enums = (Stage, Activation, LayersFlag)
 
     _fields_ = (
@@ -61,12 +63,16 @@ class Problem(OpProblem):
         element = Type(self.type)
         if operand in STREAMS:
             element, steps = Type(self.stream_type), getattr(self, operand)
-            count = self.batch * self.stream_rows * self.stream_columns * self.channels
+            channels = self.channels
+            if operand == "update_mask":
+                element = Type.F32
+                channels = channels if self.flags & LayersFlag.MASKS_CHANNELS else 1
+            count = self.batch * self.stream_rows * self.stream_columns * channels
             span = (
                 (self.batch - 1) * steps.batch
                 + (self.stream_rows - 1) * steps.row
                 + (self.stream_columns - 1) * steps.column
-                + self.channels
+                + channels
             )
         elif operand in MATRICES:
             count = tokens * self.channels
@@ -75,5 +81,6 @@ class Problem(OpProblem):
         elif operand == "keep":
             span = count = tokens
         else:
-            element, span, count = Type.F32, self.channels, self.channels
+            element = Type.F32
+            span = count = self.channels if operand in _VECTORS else 1
         return Extent(span * element.bytes, operand in _RESULTS, span == count)

@@ -1,5 +1,6 @@
 """The three layers. Weights have nn.Linear's layout, and are read on every call."""
 
+import torch
 from torch import Tensor
 
 from evoformer._ops.layers.dispatch import apply
@@ -29,6 +30,7 @@ def triangle_multiplicative_update(
     *,
     residual: bool = False,
     inplace: bool = False,
+    update_mask: Tensor | None = None,
 ) -> Tensor:
     """AlphaFold 2's algorithms 11 and 12, with cuEquivariance's arguments.
 
@@ -42,6 +44,7 @@ def triangle_multiplicative_update(
         precision: must be None. torch's autocast and matmul settings choose the precision.
         residual: return x + update.
         inplace: add the update into x, and return x. For inference.
+        update_mask: broadcasts to x's shape, and multiplies the update, as dropout's mask does.
 
     Returns:
         The update, [*, N, N, C], contiguous, in x's dtype or that of autocast.
@@ -50,8 +53,10 @@ def triangle_multiplicative_update(
         norm_in_weight, norm_in_bias, p_in_weight, p_in_bias, g_in_weight, g_in_bias,
         norm_out_weight, norm_out_bias, p_out_weight, p_out_bias, g_out_weight, g_out_bias,
     )  # fmt: skip
-    incoming = is_incoming(direction, precision)
-    return apply(MULTIPLICATION, x, mask, weights, eps, incoming, residual, inplace)
+    return apply(
+        MULTIPLICATION, x, mask, weights, eps, is_transposed=is_incoming(direction, precision),
+        residual=residual, inplace=inplace, update_mask=update_mask,
+    )  # fmt: skip
 
 
 def triangle_self_attention(
@@ -72,6 +77,7 @@ def triangle_self_attention(
     eps: float = 1e-5,
     residual: bool = False,
     inplace: bool = False,
+    update_mask: Tensor | None = None,
 ) -> Tensor:
     """AlphaFold 2's algorithms 13 and 14: the norm, the projections, attention and its gate.
 
@@ -84,6 +90,7 @@ def triangle_self_attention(
         out_weight: [C, H·D].
         residual: return x + update.
         inplace: add the update into x, and return x. For inference.
+        update_mask: broadcasts to x's shape, and multiplies the update, as dropout's mask does.
 
     Returns:
         The update, [*, N, N, C], contiguous, in x's dtype or that of autocast.
@@ -94,7 +101,12 @@ def triangle_self_attention(
         norm_weight, norm_bias, q_weight, k_weight, v_weight, bias_weight,
         gate_weight, gate_bias, out_weight, out_bias,
     )  # fmt: skip
-    return apply(SELF_ATTENTION, x, mask, weights, eps, node == "ending", residual, inplace)
+    if isinstance(mask, Tensor) and mask.dtype != torch.bool:
+        mask = mask != 0
+    return apply(
+        SELF_ATTENTION, x, mask, weights, eps, is_transposed=node == "ending",
+        residual=residual, inplace=inplace, update_mask=update_mask,
+    )  # fmt: skip
 
 
 def transition(
@@ -111,6 +123,7 @@ def transition(
     eps: float = 1e-5,
     residual: bool = False,
     inplace: bool = False,
+    update_mask: Tensor | None = None,
 ) -> Tensor:
     """down(silu(gate(y)) * up(y)) for y = norm(x), or down(relu(up(y))) with no gate_weight.
 
@@ -120,6 +133,7 @@ def transition(
         down_weight: [C, width].
         residual: return x + update.
         inplace: add the update into x, and return x. For inference.
+        update_mask: broadcasts to x's shape, and multiplies the update, as dropout's mask does.
 
     Returns:
         The update, [*, C], contiguous, in x's dtype or that of autocast.
@@ -127,7 +141,16 @@ def transition(
     weights = (
         norm_weight, norm_bias, up_weight, up_bias, gate_weight, gate_bias, down_weight, down_bias,
     )  # fmt: skip
-    return apply(TRANSITION, x, None, weights, eps, False, residual, inplace)
+    return apply(
+        TRANSITION,
+        x,
+        None,
+        weights,
+        eps,
+        residual=residual,
+        inplace=inplace,
+        update_mask=update_mask,
+    )
 
 
 def is_incoming(direction: object, precision: object) -> bool:

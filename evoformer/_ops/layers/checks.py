@@ -8,7 +8,7 @@ from torch import Tensor
 from evoformer._ops.attention.checks import FLOATS
 from evoformer._ops.attention.geometry import MAX_WIDTH, check_broadcast
 from evoformer._ops.layers.abi import MAX_CHANNELS, VECTOR
-from evoformer._ops.layers.layer import Layer, Weights
+from evoformer._ops.layers.layer import Inputs, Layer, Weights
 
 _LARGEST_EPS = 1e38
 # By axis: what it is, in a message, and the most that the kernels take.
@@ -20,11 +20,15 @@ _VECTORISED = {
 }
 
 
-def measure(layer: Layer, x: Tensor, mask: Tensor | None, weights: Weights) -> dict[str, int]:
+def measure(layer: Layer, inputs: Inputs) -> dict[str, int]:
     """The length of each named axis. Raises TypeError or ValueError on bad input."""
+    x, mask, update_mask, weights = inputs
     _check_x(layer, x)
     if mask is not None:
-        _check_mask(x, mask)
+        _check_pair_mask(mask, x)
+    if update_mask is not None:
+        _check_mask("update_mask", update_mask, x)
+        check_broadcast("update_mask", update_mask.shape, x.shape, "the shape of x")
     for name, weight in weights.items():
         if weight is not None:
             _check_weight(name, weight, x)
@@ -114,12 +118,16 @@ def _check_x(layer: Layer, x: object) -> None:
         raise ValueError("x has shape []. Pass a tensor of [*, C].")
 
 
-def _check_mask(x: Tensor, mask: object) -> None:
+def _check_mask(name: str, mask: object, x: Tensor) -> None:
     if not isinstance(mask, Tensor):
-        raise TypeError(f"mask is a {type(mask).__name__}. Pass a torch tensor or None.")
+        raise TypeError(f"{name} is a {type(mask).__name__}. Pass a torch tensor or None.")
     if mask.is_complex():
-        raise TypeError(f"mask is {mask.dtype}. Pass a bool tensor, or one of zeros and ones.")
-    _check_device("mask", mask, x)
+        raise TypeError(f"{name} is {mask.dtype}. Pass a bool tensor, or one of real numbers.")
+    _check_device(name, mask, x)
+
+
+def _check_pair_mask(mask: Tensor, x: Tensor) -> None:
+    _check_mask("mask", mask, x)
     # A mask of single tokens would broadcast, as if it masked the columns alone.
     if mask.dim() < 2:
         raise ValueError(

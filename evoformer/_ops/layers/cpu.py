@@ -29,8 +29,9 @@ class TorchStages:
     def batched_product(self, a: Tensor, b: Tensor, out: Tensor, scale: float = 1.0) -> None:
         out.copy_((a.to(self._wide) @ b.to(self._wide)).mul_(scale))
 
-    def norm(self, x: Tensor, grid: Grid, norm: Norm) -> Tensor:
-        return self._normalise(self._on_grid(x, grid), norm).to(self.dtype)
+    def norm(self, x: Tensor, grid: Grid, norm: Norm, y: Tensor | None = None) -> Tensor:
+        result = self._normalise(self._on_grid(x, grid), norm)
+        return result.to(self.dtype) if y is None else y.copy_(result)
 
     def norm_backward(
         self, x: Tensor, grid: Grid, norm: Norm, dy: Tensor, dout: Tensor | None, dx: Tensor
@@ -66,10 +67,15 @@ class TorchStages:
             y.copy_(result)
 
     def finish(self, gated: Gated, grid: Grid, x: Tensor | None, out: Tensor) -> None:
-        _leave_grid(self._evaluate(gated), grid, x, out)
+        _leave_grid(self._evaluate(self._with_update_mask(gated, grid)), grid, x, out)
 
     def finish_backward(self, gated: Gated, grid: Grid, dout: Tensor, dvalue: Tensor) -> None:
+        gated = self._with_update_mask(gated, grid)
         self.gate_backward(gated, self._on_grid(dout, grid), dvalue, gated.gate, None)
+
+    def _with_update_mask(self, gated: Gated, grid: Grid) -> Gated:
+        mask = gated.update_mask
+        return gated if mask is None else gated._replace(keep=self._on_grid(mask, grid))
 
     def _on_grid(self, stream: Tensor, grid: Grid) -> Tensor:
         _, rows, columns, channels = stream.shape
@@ -77,7 +83,7 @@ class TorchStages:
         return pad(stream.to(self._wide), padding).reshape(-1, channels)
 
     def _normalise(self, x: Tensor, norm: Norm) -> Tensor:
-        y, _ = _standardise(x, norm.eps)
+        y, _ = _standardise(x, norm)
         if norm.weight is not None:
             y *= norm.weight
         return y if norm.bias is None else y.add_(norm.bias)
@@ -85,11 +91,11 @@ class TorchStages:
     def _differentiate_norm(
         self, x: Tensor, norm: Norm, dy: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        standard, scale = _standardise(x, norm.eps)
+        standard, scale = _standardise(x, norm)
         dy = dy.to(self._wide)
         dx = dy if norm.weight is None else dy * norm.weight.to(self._wide)
         dx = dx - dx.mean(-1, True) - standard * (dx * standard).mean(-1, True)
-        return dx.mul_(scale), (dy * standard).sum(0), dy.sum(0)
+        return dx.mul_(scale.clamp(max=norm.eps**-0.5)), (dy * standard).sum(0), dy.sum(0)
 
     def _biased(self, matrix: Tensor | None, bias: Tensor | None, is_planar: bool) -> Tensor:
         assert matrix is not None
@@ -110,7 +116,7 @@ class TorchStages:
     def _derivatives(self, gated: Gated) -> tuple[Tensor | None, Tensor | None]:
         """By the value, where that is not 1, and by the gate."""
         if gated.activation == Activation.NO_ACTIVATION:
-            return None, None
+            return gated.keep, None
         value = self._biased(gated.value, gated.bias, gated.is_planar)
         if gated.activation == Activation.RELU:
             return value > 0, None
@@ -122,15 +128,16 @@ class TorchStages:
         return _kept(factor, gated.keep), _kept(value.mul_(slope), gated.keep)
 
 
-def _standardise(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def _standardise(x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+    eps = norm.eps if norm.eps_factor is None else norm.eps * norm.eps_factor
     centred = x - x.mean(-1, True)
     centred -= centred.mean(-1, True)  # the mean of an off-centre token was rounded coarsely
     scale = (centred.square().mean(-1, True) + eps).rsqrt()
     return centred.mul_(scale), scale
 
 
-def _kept(planes: Tensor, keep: Tensor | None) -> Tensor:
-    return planes if keep is None else planes.mul_(keep).masked_fill_(keep == 0, 0)
+def _kept(matrix: Tensor, keep: Tensor | None) -> Tensor:
+    return matrix if keep is None else matrix.mul_(keep).masked_fill_(keep == 0, 0)
 
 
 def _leave_grid(matrix: Tensor, grid: Grid, addend: Tensor | None, stream: Tensor) -> None:

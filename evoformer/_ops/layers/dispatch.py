@@ -16,38 +16,43 @@ def apply(
     layer: Layer,
     x: Tensor,
     mask: Tensor | None,
-    parameters: Sequence[Tensor | None],
+    weights: Sequence[Tensor | None],
     eps: float,
-    is_transposed: bool = False,
+    *,
     residual: bool = False,
     inplace: bool = False,
+    update_mask: Tensor | None = None,
+    is_transposed: bool = False,
+    is_bias_transposed: bool = False,
     is_unlimited: bool = False,
 ) -> Tensor:
-    """`parameters` are in the order of layer.axes.
+    """`weights` are in the order of layer.axes.
 
     An unlimited call that the kernels cannot take runs in plain PyTorch, on any device.
     """
-    weights = layer.named(parameters)
-    sizes = checks.measure(layer, x, mask, weights)
+    tensors = x, _detached(mask), _detached(update_mask), *weights
+    inputs = layer.inputs(tensors)
+    sizes = checks.measure(layer, inputs)
     if not is_unlimited and (refusal := checks.past_limits(x, sizes)) is not None:
         raise refusal
-    options = Options(
-        precision.product_dtype(x), checks.as_eps(eps), is_transposed, bool(residual or inplace)
-    )
-    if mask is not None and mask.requires_grad:
-        mask = mask.detach()
-    route = routing.choose(layer.name, x, mask, *parameters)
     if inplace:
-        checks.check_overwritable(x, weights)
+        checks.check_overwritable(x, inputs.weights)
+    dtype, is_residual = precision.product_dtype(x), bool(residual or inplace)
+    options = Options(dtype, checks.as_eps(eps), is_transposed, is_residual, is_bias_transposed)
 
+    route = routing.choose(layer.name, *tensors)
     if route == routing.TRACED:
-        out = traced.apply(layer, x, mask, weights, options)
+        out = traced.apply(layer, tensors, options)
         return x.copy_(out) if inplace else out
     if route == routing.AUTOGRAD:
-        result: Tensor = eager.apply(layer, options, x, mask, *parameters)
+        result: Tensor = eager.apply(layer, options, *tensors)
         return result
     if inplace:
         checks.check_no_overlap(x)
-        passes.forward_in_place(layer, x, mask, weights, options)
+        passes.forward_in_place(layer, inputs, options)
         return x
-    return passes.forward(layer, x, mask, weights, options, False)[0]
+    return passes.forward(layer, inputs, options, False)[0]
+
+
+def _detached(mask: Tensor | None) -> Tensor | None:
+    return mask.detach() if isinstance(mask, Tensor) and mask.requires_grad else mask

@@ -1,5 +1,6 @@
 """The layers' gradients in eager mode."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,28 +13,20 @@ from evoformer._torch import autograd
 
 class EvoformerLayer(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        layer: Layer,
-        options: Options,
-        x: Tensor,
-        mask: Tensor | None,
-        *weights: Tensor | None,
-    ) -> Tensor:
-        out, saved = passes.forward(layer, x, mask, layer.named(weights), options, True)
+    def forward(ctx: Any, layer: Layer, options: Options, *tensors: Tensor | None) -> Tensor:
+        out, saved = passes.forward(layer, layer.inputs(tensors), options, True)
         ctx.layer, ctx.options = layer, options
-        ctx.save_for_backward(x, mask, *weights, *saved)
+        ctx.save_for_backward(*tensors, *saved)
         return out
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        tensors, is_learning = ctx.saved_tensors, any(ctx.needs_input_grad[4:])
-        arguments = ctx.layer, ctx.options, is_learning, dout, *tensors
+        tensors, is_learning = ctx.saved_tensors, any(ctx.needs_input_grad[3:])
+        run: Any = passes.backward
         if torch.is_grad_enabled():
-            gradients = autograd.FinalGradient.apply(ctx.layer.name, passes.backward, *arguments)
-        else:
-            gradients = passes.backward(*arguments)
-        return None, None, *passes.spread(ctx.layer, tensors, gradients)
+            run = partial(autograd.FinalGradient.apply, ctx.layer.name, run)
+        gradients = run(ctx.layer, ctx.options, is_learning, dout, *tensors)
+        return None, None, *passes.spread(ctx.layer.inputs(tensors), gradients)
 
 
 apply = autograd.quick_apply(EvoformerLayer)

@@ -32,8 +32,8 @@ class KernelStages:
     def batched_product(self, a: Tensor, b: Tensor, out: Tensor, scale: float = 1.0) -> None:
         out.baddbmm_(a, b, beta=0, alpha=scale)
 
-    def norm(self, x: Tensor, grid: Grid, norm: Norm) -> Tensor:
-        y = self.empty(grid.tokens(), x.shape[-1])
+    def norm(self, x: Tensor, grid: Grid, norm: Norm, y: Tensor | None = None) -> Tensor:
+        y = self.empty(grid.tokens(), x.shape[-1]) if y is None else y
         step = Step(Stage.NORM, False, grid, eps=norm.eps)
         self._launch(step, x=x, y=y, weight=_vector(norm.weight), bias=_vector(norm.bias))
         return y
@@ -46,7 +46,8 @@ class KernelStages:
 
     def plane_norm(self, planes: Tensor, scale: float, norm: Norm, y: Tensor) -> None:
         step = Step(Stage.PLANE_NORM, False, is_planar=True, eps=norm.eps, scale=scale)
-        self._launch(step, value=planes, y=y, weight=_vector(norm.weight), bias=_vector(norm.bias))
+        parameters = {"weight": _vector(norm.weight), "bias": _vector(norm.bias)}
+        self._launch(step, value=planes, y=y, eps_factor=norm.eps_factor, **parameters)
 
     def plane_norm_backward(
         self, planes: Tensor, scale: float, norm: Norm, dy: Tensor
@@ -78,14 +79,16 @@ class KernelStages:
         **rest: Tensor | None,
     ) -> None:
         step = Step(stage, is_backward, grid, gated.is_planar, gated.activation)
+        masks = {"keep": gated.keep, "update_mask": gated.update_mask}
         biases = {"bias": _vector(gated.bias), "gate_bias": _vector(gated.gate_bias)}
-        self._launch(step, value=gated.value, gate=gated.gate, keep=gated.keep, **biases, **rest)
+        self._launch(step, value=gated.value, gate=gated.gate, **masks, **biases, **rest)
 
     def _launch_with_sums(
         self, step: Step, channels: int, norm: Norm, **operands: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         dweight, dbias = self.empty(channels, dtype=_FLOAT32), self.empty(channels, dtype=_FLOAT32)
-        self._launch(step, weight=_vector(norm.weight), dweight=dweight, dbias=dbias, **operands)
+        operands |= {"weight": _vector(norm.weight), "eps_factor": norm.eps_factor}
+        self._launch(step, dweight=dweight, dbias=dbias, **operands)
         return dweight, dbias
 
     def _launch(self, step: Step, **operands: Tensor | None) -> None:

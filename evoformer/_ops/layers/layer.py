@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ Gradients = dict[str, Tensor]
 Shape = tuple[int, ...]
 
 # The padding's variance is 0, and its statistics must stay finite.
-_SMALLEST_EPS = 1e-30
+_SMALLEST_EPS = 1e-20
 
 
 class Options(NamedTuple):
@@ -24,9 +24,18 @@ class Options(NamedTuple):
     eps: float
     is_transposed: bool  # the incoming edges, or the ending node
     is_residual: bool
+    is_bias_transposed: bool  # attention takes its pair bias from the other side of the diagonal
 
     def result_dtype(self, x: Tensor) -> torch.dtype:
         return x.dtype if self.is_residual else self.dtype
+
+
+class Inputs(NamedTuple):
+    x: Tensor
+    # It multiplies the edges. To attention it is as to that op: bool, or else added to the logits.
+    mask: Tensor | None
+    update_mask: Tensor | None
+    weights: Weights
 
 
 class Call:
@@ -36,13 +45,12 @@ class Call:
         self,
         layer: "Layer",
         stages: Stages,
-        x: Tensor,
-        mask: Tensor | None,
-        weights: Weights,
+        inputs: Inputs,
         options: Options,
         result_dtype: torch.dtype,
     ) -> None:
-        self.stages, self.weights, self.options = stages, weights, options
+        x, mask, update_mask, self.weights = inputs
+        self.stages, self.options = stages, options
         self._shape, self._result_dtype = x.shape, result_dtype
         side = x.shape[-2] if layer.takes_pairs else 1
         columns = side if layer.takes_pairs else math.prod(x.shape[:-1])
@@ -51,6 +59,7 @@ class Call:
         self.mask = None
         if mask is not None:
             self.mask = self._oriented(mask.expand(x.shape[:-1]).reshape(-1, side, side))
+        self.update_mask = None if update_mask is None else self._read_update_mask(update_mask)
         # The output, or dx. It is allocated late, when the largest matrices are gone.
         self.result: Tensor | None = None
 
@@ -79,12 +88,12 @@ class Call:
         eps = max(self.options.eps, _SMALLEST_EPS)
         return Norm(self.weights[f"{name}_weight"], self.weights[f"{name}_bias"], eps)
 
-    def as_matrix(self, dout: Tensor, grid: Grid) -> Tensor:
+    def as_matrix(self, dout: Tensor, grid: Grid, update_mask: Tensor | None) -> Tensor:
         """The gradient of an update that has no gate, on a grid with no padding."""
-        if dout.dtype is self.options.dtype and dout.is_contiguous():
+        if dout.dtype is self.options.dtype and dout.is_contiguous() and update_mask is None:
             return dout.view(-1, dout.shape[-1])
         matrix = self.stages.empty(grid.tokens(), dout.shape[-1])
-        self.stages.finish_backward(Gated(None), grid, dout, matrix)
+        self.stages.finish_backward(Gated(None, update_mask=update_mask), grid, dout, matrix)
         return matrix
 
     def linear_gradients(self, name: str, dresult: Tensor, inputs: Tensor) -> Gradients:
@@ -96,6 +105,12 @@ class Call:
         if self.weights[f"{name}_bias"] is None:
             return {}
         return {f"{name}_bias": dresult.sum(0, dtype=wide(dresult.dtype))}
+
+    def _read_update_mask(self, mask: Tensor) -> Tensor:
+        mask = torch.atleast_1d(mask).to(wide(self.options.dtype))
+        channels = mask.shape[-1]
+        stream = aligned(mask).expand(*self._shape[:-1], channels)
+        return self._oriented(stream.reshape(*self._stream_shape[:-1], channels))
 
     def _oriented(self, tensor: Tensor) -> Tensor:
         return tensor.transpose(1, 2) if self.options.is_transposed else tensor
@@ -121,5 +136,7 @@ class Layer:
     saved: Callable[[Shape, dict[str, int], torch.dtype], list[tuple[Shape, torch.dtype]]]
     saved_count: int
 
-    def named(self, weights: Sequence[Tensor | None]) -> Weights:
-        return {name: weights[index] for index, name in enumerate(self.axes)}
+    def inputs(self, tensors: Sequence[Any]) -> Inputs:
+        """From x, the two masks and the weights in a row, as autograd and the ops take them."""
+        weights = {name: tensors[3 + index] for index, name in enumerate(self.axes)}
+        return Inputs(tensors[0], tensors[1], tensors[2], weights)

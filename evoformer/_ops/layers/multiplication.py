@@ -21,6 +21,8 @@ from evoformer._ops.layers.stages import Gated, aligned, wide
 
 # cuBLAS is several times slower on planes whose side is not a multiple of 8, and best from 16.
 _SIDE_STEP = 16
+# Edges of 16 times this still have a product that fits.
+_LARGEST_FLOAT16_EDGE = 15.0
 
 
 def _padded(side: int) -> int:
@@ -36,14 +38,19 @@ class _Triangles:
         self.grid = Grid(batch, _padded(side), _padded(side))
         self.hidden = call.weight("p_out_weight").shape[1]
         self.left, self.right = (1, 0) if call.options.is_transposed else (0, 1)
-        # The product is stored as a mean in float16, where a sum over all tokens can overflow.
-        self.scale = float(side) if self.stages.dtype is torch.float16 else 1.0
 
         # For each side, the value's weights and then the gate's.
         halves = [call.weight(f"{n}_in_weight").reshape(2, self.hidden, channels) for n in "pg"]
         self.side_weights = torch.cat(halves, 1).to(self.stages.dtype)
         self.out_weight, self.gate_weight = call.matrix("p_out_weight"), call.matrix("g_out_weight")
-        self.keep = self._keep(side)
+        self.keep, self.norm_out, self.scale = self._keep(side), call.norm("norm_out"), 1.0
+        if self.stages.dtype is torch.float16:
+            # A sum over all tokens can overflow. So the product is stored as a mean, and large
+            # edges shrink with the mask. The norm that follows undoes both.
+            shrink = _shrinkage(call)
+            assert self.keep is not None
+            self.keep.mul_(shrink)
+            self.norm_out, self.scale = self.norm_out._replace(eps_factor=shrink**4), float(side)
         self.y = self.stages.norm(call.x, self.grid, call.norm("norm_in"))
 
     def planes(self) -> Tensor:
@@ -69,7 +76,8 @@ class _Triangles:
     def output(self, value: Tensor) -> Gated:
         weights = self.call.weights
         gate = self.stages.product(self.y, self.gate_weight.T)
-        return Gated(value, weights["p_out_bias"], gate, weights["g_out_bias"], Activation.SIGMOID)
+        bias, gate_bias, mask = weights["p_out_bias"], weights["g_out_bias"], self.call.update_mask
+        return Gated(value, bias, gate, gate_bias, Activation.SIGMOID, update_mask=mask)
 
     def _half(self, name: str, side: int) -> Tensor | None:
         bias = self.call.weights[name]
@@ -78,13 +86,28 @@ class _Triangles:
     def _keep(self, side: int) -> Tensor | None:
         """The mask on the grid, which also keeps the padding out of the product."""
         mask, is_padded = self.call.mask, side < self.grid.rows
-        if mask is None and not is_padded:
+        if mask is None and not is_padded and self.stages.dtype is not torch.float16:
             return None
         keep = self.stages.empty(*self.grid)
         if is_padded:
             keep.zero_()
         keep[:, :side, :side] = 1 if mask is None else mask
         return keep.view(-1)
+
+
+def _shrinkage(call: Call) -> Tensor:
+    """The power of two, at most 1, that brings the largest edges' usual size within the limit.
+
+    It follows from the weights, and stays on their device, so the host waits for nothing.
+    """
+    norm, weight = call.norm("norm_in"), call.weight("p_in_weight").float()
+    size: Tensor = (weight if norm.weight is None else weight * norm.weight).norm(dim=1)
+    if norm.bias is not None:
+        size += (weight * norm.bias).sum(1).abs()
+    if (bias := call.weights["p_in_bias"]) is not None:
+        size += bias.abs()
+    excess = (size.amax().float() / _LARGEST_FLOAT16_EDGE).clamp(1, 2**14)
+    return excess.log2().ceil().neg().exp2()
 
 
 def _forward(call: Call, is_saving: bool) -> Sequence[Tensor]:
@@ -100,7 +123,7 @@ def _forward(call: Call, is_saving: bool) -> Sequence[Tensor]:
     saved = [product] if is_saving else []
 
     normalised = left
-    stages.plane_norm(product, t.scale, call.norm("norm_out"), normalised)
+    stages.plane_norm(product, t.scale, t.norm_out, normalised)
     del left, right, product
     output = t.output(stages.product(normalised.T, t.out_weight.T))
     del normalised
@@ -110,7 +133,7 @@ def _forward(call: Call, is_saving: bool) -> Sequence[Tensor]:
 
 def _backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bool) -> Gradients:
     stages, t = call.stages, _Triangles(call)
-    product, norm_out = aligned(saved[0].contiguous()), call.norm("norm_out")
+    product, norm_out = aligned(saved[0].contiguous()), t.norm_out
     gradients: Gradients = {}
 
     # The output's gate and projection.

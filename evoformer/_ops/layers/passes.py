@@ -9,7 +9,7 @@ from torch import Tensor
 from evoformer._ops.layers import checks
 from evoformer._ops.layers.cpu import TorchStages
 from evoformer._ops.layers.gpu import KernelStages
-from evoformer._ops.layers.layer import Call, Layer, Options, Weights
+from evoformer._ops.layers.layer import Call, Inputs, Layer, Options
 from evoformer._ops.layers.stages import Stages
 from evoformer._torch import placement
 
@@ -18,30 +18,23 @@ _without_autocast = torch._C._DisableAutocast
 
 
 def forward(
-    layer: Layer,
-    x: Tensor,
-    mask: Tensor | None,
-    weights: Weights,
-    options: Options,
-    is_saving: bool,
+    layer: Layer, inputs: Inputs, options: Options, is_saving: bool
 ) -> tuple[Tensor, Sequence[Tensor]]:
     """The output and, if it is saving, what the backward pass needs beside the inputs."""
-    if x.numel() == 0:
-        return empty_results(layer, x, weights, options)
-    stages = _stages(layer, x, weights, options)
-    call = Call(layer, stages, x, mask, weights, options, options.result_dtype(x))
+    if inputs.x.numel() == 0:
+        return empty_results(layer, inputs, options)
+    call = _call(layer, inputs, options, options.result_dtype(inputs.x))
     with _without_autocast():
         saved = layer.forward(call, is_saving)
     assert call.result is not None
     return call.result, saved
 
 
-def forward_in_place(
-    layer: Layer, x: Tensor, mask: Tensor | None, weights: Weights, options: Options
-) -> None:
+def forward_in_place(layer: Layer, inputs: Inputs, options: Options) -> None:
+    x = inputs.x
     if x.numel() == 0:
         return
-    call = Call(layer, _stages(layer, x, weights, options), x, mask, weights, options, x.dtype)
+    call = _call(layer, inputs, options, x.dtype)
     if call.x.data_ptr() == x.data_ptr():  # the stream is a view, and not a copy
         call.result = x
     with _without_autocast():
@@ -55,23 +48,17 @@ def forward_in_place(
 
 
 def backward(
-    layer: Layer,
-    options: Options,
-    is_learning: bool,
-    dout: Tensor,
-    x: Tensor,
-    mask: Tensor | None,
-    *rest: Any,
+    layer: Layer, options: Options, is_learning: bool, dout: Tensor, *tensors: Any
 ) -> tuple[Tensor, ...]:
     """dx and, if it is learning, the gradient of each weight that is present.
 
-    `rest` holds the weights, and then what the forward pass saved.
+    `tensors` are the inputs, and then what the forward pass saved.
     """
-    weights, saved = layer.named(rest[: len(layer.axes)]), rest[len(layer.axes) :]
-    learned = {name: w for name, w in weights.items() if w is not None and is_learning}
+    inputs, saved = layer.inputs(tensors), tensors[len(tensors) - layer.saved_count :]
+    x, learned = inputs.x, learned_weights(inputs, is_learning)
     if x.numel() == 0:
         return tuple(tensor.new_zeros(tensor.shape) for tensor in (x, *learned.values()))
-    call = Call(layer, _stages(layer, x, weights, options), x, mask, weights, options, x.dtype)
+    call = _call(layer, inputs, options, x.dtype)
     with _without_autocast():
         stream = call.read(dout.to(options.result_dtype(x)))
         gradients = layer.backward(call, stream, saved, is_learning)
@@ -79,29 +66,34 @@ def backward(
     return call.result, *(_own(gradients[name], w.dtype) for name, w in learned.items())
 
 
-def spread(
-    layer: Layer, inputs: Sequence[Tensor | None], gradients: Sequence[Tensor]
-) -> list[Tensor | None]:
-    """What `backward` returned, with a place for each of x, the mask and the weights."""
-    dx, remaining = gradients[0], iter(gradients[1:])
-    weights = inputs[2 : 2 + len(layer.axes)]
-    return [dx, None, *(None if weight is None else next(remaining, None) for weight in weights)]
+def learned_weights(inputs: Inputs, is_learning: bool) -> dict[str, Tensor]:
+    return {name: w for name, w in inputs.weights.items() if w is not None and is_learning}
 
 
-def empty_results(
-    layer: Layer, x: Tensor, weights: Weights, options: Options
-) -> tuple[Tensor, list[Tensor]]:
-    saved = layer.saved(x.shape, layer.measure(weights), options.dtype)
+def spread(inputs: Inputs, gradients: Sequence[Tensor]) -> list[Tensor | None]:
+    """What `backward` returned, with a place for each input."""
+    remaining = iter(gradients[1:])
+    dweights = [None if w is None else next(remaining, None) for w in inputs.weights.values()]
+    return [gradients[0], None, None, *dweights]
+
+
+def empty_results(layer: Layer, inputs: Inputs, options: Options) -> tuple[Tensor, list[Tensor]]:
+    x = inputs.x
+    saved = layer.saved(x.shape, layer.measure(inputs.weights), options.dtype)
     out = x.new_empty(x.shape, dtype=options.result_dtype(x))
     return out, [x.new_empty(shape, dtype=dtype) for shape, dtype in saved]
 
 
-def _stages(layer: Layer, x: Tensor, weights: Weights, options: Options) -> Stages:
-    place = placement.locate(x)
-    # The public functions refuse such calls. cuEquivariance's route lets them through, and says so.
-    if place is None or checks.past_limits(x, {"C": x.shape[-1], **layer.measure(weights)}):
-        return TorchStages(x.device, options.dtype)
-    return KernelStages(place, options.dtype)
+def _call(layer: Layer, inputs: Inputs, options: Options, result_dtype: torch.dtype) -> Call:
+    x = inputs.x
+    place, sizes = placement.locate(x), {"C": x.shape[-1], **layer.measure(inputs.weights)}
+    stages: Stages
+    # The public functions refuse a call past the limits. cuEquivariance's route only says so.
+    if place is None or checks.past_limits(x, sizes):
+        stages = TorchStages(x.device, options.dtype)
+    else:
+        stages = KernelStages(place, options.dtype)
+    return Call(layer, stages, inputs, options, result_dtype)
 
 
 def _own(gradient: Tensor, dtype: torch.dtype) -> Tensor:

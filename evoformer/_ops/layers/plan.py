@@ -55,9 +55,13 @@ def plan_step(gpu: Device, step: Step, operands: dict[str, Buffer]) -> Plan:
         assert (buffer.shape, buffer.type, buffer.strides[1]) == (matrix.shape, matrix.type, 1)
         setattr(problem, name, buffer.strides[0])
     for name in operands.keys() & STREAMS:
-        shape, strides, problem.stream_type = operands[name]
-        _, problem.stream_rows, problem.stream_columns, _ = shape
+        shape, strides, element = operands[name]
+        _, problem.stream_rows, problem.stream_columns, width = shape
         setattr(problem, name, Strides(*strides[:3]))
+        if name != "update_mask":
+            problem.stream_type = element
+        elif width > 1:
+            problem.flags |= LayersFlag.MASKS_CHANNELS
 
     prepared = gpu.prepare(problem)
     return Plan(prepared.run, prepared.workspace_bytes, ())

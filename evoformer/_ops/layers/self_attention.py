@@ -49,9 +49,7 @@ class _Projections:
         first_of_bias = 4 * self.hidden
         *qkv, gate = self.stages.product(y, self.weight[:first_of_bias].T).chunk(4, 1)
         bias = self.stages.product(y, self.weight[first_of_bias:].T)
-        mask = self.call.mask
-        if mask is not None:
-            mask = (mask if mask.dtype is torch.bool else mask != 0)[:, :, None, None]
+        mask = None if self.call.mask is None else self.call.mask[:, :, None, None]
         q, k, v = map(self.by_head, qkv)
         return _Operands(q, k, v, self.as_pair_bias(bias), mask), gate
 
@@ -59,7 +57,8 @@ class _Projections:
         return matrix.view(*self.grid, self.heads, -1)
 
     def as_pair_bias(self, matrix: Tensor) -> Tensor:
-        return matrix.view(*self.grid, 1, -1)[..., : self.heads].permute(0, 3, 4, 1, 2)
+        bias = matrix.view(*self.grid, 1, -1)[..., : self.heads].permute(0, 3, 4, 1, 2)
+        return bias.mT if self.call.options.is_bias_transposed else bias
 
     def gated(self, attended: Tensor, gate: Tensor) -> Gated:
         return Gated(attended, None, gate, self.call.weights["gate_bias"], Activation.SIGMOID)
@@ -75,7 +74,8 @@ def _forward(call: Call, is_saving: bool) -> Sequence[Tensor]:
     gated = stages.empty(*attended.shape) if is_saving else attended
     stages.gate(p.gated(attended, gate), gated)
     del operands, gate
-    output = Gated(stages.product(gated, call.matrix("out_weight").T), call.weights["out_bias"])
+    update = stages.product(gated, call.matrix("out_weight").T)
+    output = Gated(update, call.weights["out_bias"], update_mask=call.update_mask)
     stages.finish(output, p.grid, call.residual(call.x), call.result_stream())
     return saved
 
@@ -91,7 +91,7 @@ def _backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bo
     dq, dk, dv, dgate, dbias = dprojections.split(widths, 1)
 
     # The output's projection and gate. The gated values take the gate's place.
-    dupdate = call.as_matrix(dout, p.grid)
+    dupdate = call.as_matrix(dout, p.grid, call.update_mask)
     dattended = stages.product(dupdate, call.matrix("out_weight"))
     gated = p.gated(attended.view(-1, p.hidden), gate)
     stages.gate_backward(gated, dattended, dattended, dgate, gate if is_learning else None)

@@ -18,10 +18,12 @@ class Norm(NamedTuple):
     weight: Tensor | None
     bias: Tensor | None
     eps: float
+    # For planes that were shrunk. The gradient's 1 / deviation is still held to 1 / sqrt(eps).
+    eps_factor: Tensor | None = None
 
 
 class Gated(NamedTuple):
-    """(value + bias) * activation(gate + gate_bias) * keep. ReLU is of the value itself."""
+    """(value + bias) * activation(gate + gate_bias) * either mask. ReLU is of the value."""
 
     value: Tensor | None  # a backward pass needs it only with an activation
     bias: Tensor | None = None
@@ -30,6 +32,7 @@ class Gated(NamedTuple):
     activation: Activation = Activation.NO_ACTIVATION
     is_planar: bool = False
     keep: Tensor | None = None  # [tokens], for planes
+    update_mask: Tensor | None = None  # for finishing: a stream, which may have one channel
 
 
 class Stages(Protocol):
@@ -45,8 +48,8 @@ class Stages(Protocol):
     def batched_product(self, a: Tensor, b: Tensor, out: Tensor, scale: float = 1.0) -> None:
         """The sums are scaled before they are rounded."""
 
-    def norm(self, x: Tensor, grid: Grid, norm: Norm) -> Tensor:
-        """A new matrix, which is finite in the grid's padding."""
+    def norm(self, x: Tensor, grid: Grid, norm: Norm, y: Tensor | None = None) -> Tensor:
+        """A matrix, new unless it is given, which is finite in the grid's padding."""
 
     def norm_backward(
         self, x: Tensor, grid: Grid, norm: Norm, dy: Tensor, dout: Tensor | None, dx: Tensor

@@ -2,9 +2,9 @@
 
 Each layer has two. Saved programs depend on their schemas, and so on the order of Layer.axes:
 
-    NAME(x, mask, *weights, dtype, eps, transposed, residual) -> (out, *saved)
-    NAME_backward(dout, x, mask, *weights, *saved, dtype, eps, transposed, residual, learning)
-        -> [dx, *gradients]
+    NAME(x, mask, update_mask, *weights, *options) -> (out, *saved)
+    NAME_backward(dout, x, mask, update_mask, *weights, *saved, *options, learning)
+        -> [dx, *dweights]
 """
 
 from collections.abc import Sequence
@@ -15,27 +15,20 @@ import torch
 from torch import Tensor
 
 from evoformer._ops.layers import checks, passes
-from evoformer._ops.layers.layer import Layer, Options, Weights
+from evoformer._ops.layers.layer import Layer, Options
 from evoformer._ops.layers.multiplication import MULTIPLICATION
 from evoformer._ops.layers.self_attention import SELF_ATTENTION
 from evoformer._ops.layers.transition import TRANSITION
 from evoformer._torch import autograd
 
-_OPTIONS = "ScalarType dtype, float eps, bool transposed, bool residual"
+_OPTIONS = "ScalarType dtype, float eps, bool transposed, bool residual, bool bias_transposed"
 _OPTION_COUNT = len(Options._fields)
 
 
-def apply(
-    layer: Layer, x: Tensor, mask: Tensor | None, weights: Weights, options: Options
-) -> Tensor:
-    results = getattr(torch.ops.evoformer, layer.name)(x, mask, *weights.values(), *options)
+def apply(layer: Layer, tensors: Sequence[Tensor | None], options: Options) -> Tensor:
+    results = getattr(torch.ops.evoformer, layer.name)(*tensors, *options)
     out: Tensor = results[0] if layer.saved_count else results
     return out
-
-
-def _unpack(layer: Layer, arguments: Sequence[Any]) -> tuple[Tensor, Any, Weights, Options]:
-    x, mask, *weights = arguments[:-_OPTION_COUNT]
-    return x, mask, layer.named(weights), Options(*arguments[-_OPTION_COUNT:])
 
 
 def _pack(out: Tensor, saved: Sequence[Tensor]) -> Tensor | tuple[Tensor, ...]:
@@ -43,21 +36,21 @@ def _pack(out: Tensor, saved: Sequence[Tensor]) -> Tensor | tuple[Tensor, ...]:
 
 
 def _register(layer: Layer) -> None:
-    inputs = ", ".join(["Tensor x, Tensor? mask", *(f"Tensor? {name}" for name in layer.axes)])
+    inputs = "Tensor x, " + ", ".join(f"Tensor? {n}" for n in ("mask", "update_mask", *layer.axes))
     saved = "".join(f"Tensor saved{index}, " for index in range(layer.saved_count))
     results = "Tensor" + ", Tensor" * layer.saved_count
     name = f"evoformer::{layer.name}"
 
     @torch.library.custom_op(name, mutates_args=(), schema=f"({inputs}, {_OPTIONS}) -> ({results})")
     def forward(*arguments: Any) -> Any:
-        x, mask, weights, options = _unpack(layer, arguments)
-        checks.measure(layer, x, mask, weights)
-        return _pack(*passes.forward(layer, x, mask, weights, options, True))
+        inputs, options = layer.inputs(arguments), Options(*arguments[-_OPTION_COUNT:])
+        checks.measure(layer, inputs)
+        return _pack(*passes.forward(layer, inputs, options, True))
 
     @forward.register_fake
     def _(*arguments: Any) -> Any:
-        x, _, weights, options = _unpack(layer, arguments)
-        return _pack(*passes.empty_results(layer, x, weights, options))
+        inputs, options = layer.inputs(arguments), Options(*arguments[-_OPTION_COUNT:])
+        return _pack(*passes.empty_results(layer, inputs, options))
 
     schema = f"(Tensor dout, {inputs}, {saved}{_OPTIONS}, bool learning) -> Tensor[]"
 
@@ -67,9 +60,10 @@ def _register(layer: Layer) -> None:
         return list(passes.backward(layer, Options(*options), arguments[-1], *tensors))
 
     @backward.register_fake
-    def _(dout: Tensor, x: Tensor, mask: Tensor | None, *rest: Any) -> Any:
-        learned = [w for w in rest[: len(layer.axes)] if w is not None and rest[-1]]
-        return [tensor.new_empty(tensor.shape) for tensor in (x, *learned)]
+    def _(dout: Tensor, *arguments: Any) -> Any:
+        inputs = layer.inputs(arguments)
+        learned = passes.learned_weights(inputs, arguments[-1]).values()
+        return [tensor.new_empty(tensor.shape) for tensor in (inputs.x, *learned)]
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         saved = output[1:] if layer.saved_count else ()
@@ -79,9 +73,9 @@ def _register(layer: Layer) -> None:
         ctx.set_materialize_grads(False)  # or each saved tensor would get a gradient of zeros
 
     def differentiate(ctx: Any, dout: Tensor, *_: None) -> tuple[Tensor | None, ...]:
-        tensors, is_learning = ctx.saved_tensors, any(ctx.needs_input_grad[2:])
+        tensors, is_learning = ctx.saved_tensors, any(ctx.needs_input_grad[1:])
         gradients = backward(dout, *tensors, *ctx.options, is_learning)
-        return *passes.spread(layer, tensors, gradients), *[None] * _OPTION_COUNT
+        return *passes.spread(layer.inputs(tensors), gradients), *[None] * _OPTION_COUNT
 
     forward.register_autograd(differentiate, setup_context=save)
     backward.register_autograd(partial(autograd.refuse_second_derivative, layer.name))

@@ -42,20 +42,20 @@ class _Perceptron:
         up, gate = both.chunk(2, 1)
         return Gated(up, weights["up_bias"], gate, weights["gate_bias"], Activation.SILU), up, both
 
-    def forward(self, x: Tensor, grid: Grid, out: Tensor) -> None:
-        call, stages = self.call, self.stages
+    def forward(self, chunk: slice, grid: Grid) -> None:
+        call, stages, x = self.call, self.stages, self.call.x[:, :, chunk]
         gated, hidden, _ = self.project(stages.norm(x, grid, call.norm("norm")))
         stages.gate(gated, hidden)
-        output = Gated(stages.product(hidden, self.down_weight.T), call.weights["down_bias"])
-        stages.finish(output, grid, call.residual(x), out)
+        update = stages.product(hidden, self.down_weight.T)
+        output = Gated(update, call.weights["down_bias"], update_mask=self._update_mask(chunk))
+        stages.finish(output, grid, call.residual(x), call.result_stream()[:, :, chunk])
 
-    def backward(
-        self, x: Tensor, grid: Grid, dout: Tensor, dx: Tensor, is_learning: bool
-    ) -> Gradients:
+    def backward(self, chunk: slice, grid: Grid, dout: Tensor, is_learning: bool) -> Gradients:
         call, stages = self.call, self.stages
+        x, dout, dx = (stream[:, :, chunk] for stream in (call.x, dout, call.result_stream()))
         y = stages.norm(x, grid, call.norm("norm"))
         gated, up, both = self.project(y)
-        dupdate = call.as_matrix(dout, grid)
+        dupdate = call.as_matrix(dout, grid, self._update_mask(chunk))
         hidden = stages.product(dupdate, self.down_weight)
         # The projections become their gradients, and the hidden units take their gradient's place.
         stages.gate_backward(gated, hidden, up, gated.gate, hidden if is_learning else None)
@@ -73,22 +73,22 @@ class _Perceptron:
         )
         return gradients
 
+    def _update_mask(self, chunk: slice) -> Tensor | None:
+        return None if self.call.update_mask is None else self.call.update_mask[:, :, chunk]
+
 
 def _forward(call: Call, is_saving: bool) -> Sequence[Tensor]:
-    perceptron, out = _Perceptron(call), call.result_stream()
+    perceptron = _Perceptron(call)
     for chunk, grid in perceptron.chunks():
-        perceptron.forward(call.x[:, :, chunk], grid, out[:, :, chunk])
+        perceptron.forward(chunk, grid)
     return []
 
 
 def _backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bool) -> Gradients:
-    perceptron, dx = _Perceptron(call), call.result_stream()
+    perceptron = _Perceptron(call)
     totals: Gradients = {}
     for chunk, grid in perceptron.chunks():
-        x_part, dout_part, dx_part = (stream[:, :, chunk] for stream in (call.x, dout, dx))
-        for name, part in perceptron.backward(
-            x_part, grid, dout_part, dx_part, is_learning
-        ).items():
+        for name, part in perceptron.backward(chunk, grid, dout, is_learning).items():
             totals[name] = totals[name].to(wide(part.dtype)).add_(part) if name in totals else part
     return totals
 

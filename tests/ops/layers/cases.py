@@ -12,6 +12,8 @@ from tests.ops.common import BF16, F16, F32, label
 MULTIPLYING, ATTENDING = ("outgoing", "incoming"), ("starting", "ending")
 TRANSITIONS = ("swiglu", "relu")
 LAYERS = (*MULTIPLYING, *ATTENDING, *TRANSITIONS)
+# The axes along which each kind of dropout is shared.
+DROPOUTS = {"rows": (-3,), "columns": (-2,), "whole rows": (-2, -1), "tokens": (-1,), "each": ()}
 ONE_OF_EACH = ("incoming", "ending", "swiglu")
 
 
@@ -44,6 +46,7 @@ class Case:
     precision: Precision
     residual: bool = False
     eps: float = 1e-5
+    update_mask: torch.Tensor | None = None
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
@@ -52,9 +55,10 @@ class Case:
         return self.but(weights=self.weights | changes)
 
     def to(self, device):
-        mask = None if self.mask is None else self.mask.to(device)
+        names = "x", "mask", "update_mask", "dout"
+        moved = {n: t.to(device) for n in names if (t := getattr(self, n)) is not None}
         weights = {name: weight.to(device) for name, weight in self.weights.items()}
-        return self.but(x=self.x.to(device), mask=mask, weights=weights, dout=self.dout.to(device))
+        return self.but(weights=weights, **moved)
 
     def autocast(self):
         if self.precision.autocast is None:
@@ -88,6 +92,7 @@ def draw(
     mask="scattered",
     offset=0,
     residual=False,
+    dropout=None,
     seed=0,
 ):
     """`offset` moves x off centre, and makes a few of its channels far larger than the rest."""
@@ -111,7 +116,11 @@ def draw(
         x = x * offset / 100 * normal(channels).exp() + offset
     keep = None if layer in TRANSITIONS else draw_mask(mask, (*batch, side, side), generator)
     dout = dout.to(precision.x if residual else precision.products)
-    return Case(layer, x.to(precision.x), keep, weights, dout, precision, residual)
+    case = Case(layer, x.to(precision.x), keep, weights, dout, precision, residual)
+    if dropout is None:
+        return case
+    shape = [1 if axis - x.dim() in DROPOUTS[dropout] else n for axis, n in enumerate(x.shape)]
+    return case.but(update_mask=(torch.rand(shape, generator=generator) > 0.25) / 0.75)
 
 
 def draw_mask(kind, shape, generator):
@@ -148,7 +157,11 @@ def arrange(tensor, layout):
 
 
 def ours(case, x, weights, **options):
-    options = {"eps": case.eps, "residual": case.residual} | options
+    options = {
+        "eps": case.eps,
+        "residual": case.residual,
+        "update_mask": case.update_mask,
+    } | options
     if case.layer in MULTIPLYING:
         return evoformer.triangle_multiplicative_update(
             x, case.layer, case.mask, **weights, **options

@@ -86,6 +86,8 @@ def plain(case, x, weights):
             update = layer.attend(x, mask)
         else:
             update = layer.transition(x)
+    if case.update_mask is not None:
+        update = (update * case.update_mask).to(update.dtype)
     return x + update if case.residual else update
 
 

@@ -15,5 +15,6 @@ def calls(precision, dtype, device):
     for turn, sizes in enumerate(SIZES):
         is_mixed = turn % 2 == 0 and dtype != F32
         chosen = Precision(F32, F32, dtype) if is_mixed else Precision(dtype, F32)
-        case = draw(*sizes, chosen, heads=3, residual=turn < 4)
+        dropout = ("rows", None, "tokens")[turn % 3]
+        case = draw(*sizes, chosen, heads=3, residual=turn < 4, dropout=dropout)
         yield f"{sizes}, {chosen}", run(case.to(device)).values()

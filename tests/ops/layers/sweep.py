@@ -28,11 +28,12 @@ class Call:
     offset: int
     biases: bool
     residual: bool
+    dropout: str | None
     seed: int
 
     def case(self, device):
         precision = Precision(F32, F32) if self.precision == "tf32" else self.precision
-        names = "heads", "batch", "mask", "offset", "biases", "residual", "seed"
+        names = "heads", "batch", "mask", "offset", "biases", "residual", "dropout", "seed"
         options = {name: getattr(self, name) for name in names}
         case = cases.draw(self.layer, self.side, self.channels, self.hidden, precision, **options)
         case = case.to(device)
@@ -63,6 +64,7 @@ def calls():
                 offset=choose([0, 0, 300]),
                 biases=choose([False, True]),
                 residual=choose([False, True]),
+                dropout=choose([None, None, *cases.DROPOUTS]),
                 seed=seed,
             )
         )

@@ -6,6 +6,7 @@ import torch
 from evoformer._ops.layers import transition
 from tests.ops.common import BF16, F16, F32, F64, label, matmul_precision
 from tests.ops.layers.cases import (
+    DROPOUTS,
     EXACT,
     LAYERS,
     MIXED,
@@ -24,7 +25,7 @@ from tests.ops.layers.reference import check, in_float64, plain
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_the_cpu_path_in_float64_is_the_plain_layer(layer):
-    case = in_float64(draw(layer, batch=(2,), residual=True)).but(eps=1e-2)
+    case = in_float64(draw(layer, batch=(2,), residual=True, dropout="rows")).but(eps=1e-2)
     torch.testing.assert_close(run(case), run(case, plain), rtol=1e-9, atol=1e-9)
 
 
@@ -47,6 +48,12 @@ def test_every_layer_and_option(one_family, layer, biases, residual):
 @pytest.mark.parametrize("layer", ONE_OF_EACH)
 def test_large_off_centre_channels(one_family, layer, precision):
     check(one_family, draw(layer, 9, 64, precision=precision, offset=3000))
+
+
+@pytest.mark.parametrize("dropout", DROPOUTS)
+@pytest.mark.parametrize("layer", ONE_OF_EACH)
+def test_dropout_between_the_update_and_the_sum(one_family, layer, dropout):
+    check(one_family, draw(layer, 5, precision=MIXED, batch=(2,), residual=True, dropout=dropout))
 
 
 @pytest.mark.parametrize("channels", [8, 16, 40, 72, 136, 264, 504, 512])
@@ -98,11 +105,12 @@ def test_a_float32_x_keeps_its_precision_through_the_residual(one_family, layer)
     torch.testing.assert_close(total - case.x, update.float(), rtol=2**-7, atol=1e-3)
 
 
+@pytest.mark.parametrize("mask", [None, "padded"])
+@pytest.mark.parametrize("large", ["p_in_bias", "p_in_weight"])
 @pytest.mark.parametrize("layer", MULTIPLYING)
-def test_a_sum_over_the_tokens_may_exceed_float16(one_family, layer):
-    case = draw(layer, 24, 16, 16, Precision(F16, F32), mask=None)
-    case = case.with_weights(p_in_bias=torch.linspace(-200, 200, 32))
-    case = case.but(dout=case.dout * 64)  # a loss scale
+def test_a_sum_over_the_tokens_may_exceed_float16(one_family, layer, large, mask):
+    case = draw(layer, 16, 16, 16, Precision(F16, F32), mask=mask)
+    case = case.with_weights(**{large: case.weights[large] * 2000})
     assert not run(case, plain)["out"].isfinite().all()
     got, truth = run(case.to(one_family.device)), run(in_float64(case), plain)
     for name, result in got.items():
@@ -124,7 +132,7 @@ def test_an_eps_of_zero_leaves_the_padding_finite(one_family):
 @pytest.mark.parametrize("layer", TRANSITIONS)
 def test_a_transition_in_several_chunks(one_family, monkeypatch, layer):
     monkeypatch.setattr(transition, "CHUNK_ELEMENTS", 4096)
-    check(one_family, draw(layer, 19, precision=MIXED, residual=True))
+    check(one_family, draw(layer, 19, precision=MIXED, residual=True, dropout="tokens"))
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16, F64], ids=label)

@@ -63,7 +63,7 @@ def test_gradients_repeat_to_the_bit_on_request(cuda, deterministic, layer):
 @pytest.mark.slow
 @pytest.mark.parametrize("layer", ["incoming", "swiglu"])
 def test_offsets_past_32_bits(cuda, layer):
-    """The multiplication's projections have 2.5 billion elements, and so does the transition's x."""
+    """The multiplication's projections have 2.5 billion elements, as has the transition's x."""
     side, batch = 32, 19_000 if layer == "incoming" else 38_000
     small = draw(layer, side, 64, 64, Precision(BF16, F32), mask=None, batch=(2,)).to("cuda")
     x = normal(small.x.shape[1:], BF16, device="cuda").repeat(batch, 1, 1, 1)

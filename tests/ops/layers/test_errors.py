@@ -35,6 +35,8 @@ def test_each_weight_of_a_wrong_shape_is_named(layer):
         ("ending", {"mask": torch.ones(2, 7, 7)}, ValueError, "does not broadcast"),
         ("ending", {"mask": [[1]]}, TypeError, "mask is a list"),
         ("ending", {"mask": torch.ones(7, 7, device="meta")}, ValueError, "mask is on meta"),
+        ("relu", {"update_mask": torch.ones(7, 7)}, ValueError, r"update_mask has shape \[7, 7\]"),
+        ("relu", {"update_mask": 0.25}, TypeError, "update_mask is a float"),
         ("relu", {"eps": -1.0}, ValueError, "eps is -1.0"),
         ("relu", {"eps": float("nan")}, ValueError, "eps is nan"),
         ("relu", {"eps": "1e-5"}, TypeError, "eps is a str"),

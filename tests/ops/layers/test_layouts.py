@@ -62,6 +62,16 @@ def test_a_mask_that_broadcasts(one_family, layer):
         assert torch.equal(predict(case.but(mask=mask)), predict(case.but(mask=whole)))
 
 
+@pytest.mark.parametrize("layer", ONE_OF_EACH)
+def test_an_update_mask_in_any_layout(one_family, layer):
+    case = draw(layer, 3, 8, 8, batch=(2, 2), dropout="each").to(one_family.device)
+    whole = case.update_mask
+    parts = whole[0, 0, 0, 0], whole[0, 0, 0, 0, 1], whole[:, :1, ..., 1:2], whole[:1, :, :1] > 0
+    for mask in *parts, *(arrange(whole, layout) for layout in LAYOUTS):
+        dense = mask.expand_as(whole).float().contiguous()
+        assert torch.equal(predict(case, update_mask=mask), predict(case, update_mask=dense))
+
+
 @pytest.mark.parametrize("layer", PAIRED)
 def test_a_mask_that_keeps_nothing(one_family, layer):
     case = draw(layer, 5)

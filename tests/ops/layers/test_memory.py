@@ -37,7 +37,7 @@ def peak_tensors(function, case):
     [
         ("outgoing", 128, 4, 8),
         ("incoming", 128, 4, 8),
-        ("ending", 128, 5, 12.5),
+        ("ending", 128, 5, 13.5),
         ("swiglu", 512, 2, 4),
     ],
 )

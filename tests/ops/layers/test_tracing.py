@@ -79,7 +79,7 @@ def through(compiled):
 )
 def test_the_schemas_are_those_that_saved_programs_hold(name, weights, saved):
     schema = getattr(torch.ops.evoformer, name).default._schema
-    expected = f"x mask {weights} dtype eps transposed residual".split()
+    expected = f"x mask update_mask {weights} dtype eps transposed residual bias_transposed".split()
     assert [argument.name for argument in schema.arguments] == expected
     assert len(schema.returns) == 1 + saved
 
@@ -90,7 +90,8 @@ def test_opcheck(one_family, deterministic, layer):
     leaves = {name: weight.requires_grad_() for name, weight in case.weights.items()}
     x = case.x.transpose(0, 1).requires_grad_()
     is_transposed = declared.takes_pairs
-    arguments = x, case.mask, *map(leaves.get, declared.axes), BF16, 1e-5, is_transposed, True
+    options = BF16, 1e-5, is_transposed, True, False
+    arguments = x, case.mask, case.dout[:1], *map(leaves.get, declared.axes), *options
     verdicts = torch.library.opcheck(getattr(torch.ops.evoformer, declared.name).default, arguments)
     assert set(verdicts.values()) == {"SUCCESS"}
 

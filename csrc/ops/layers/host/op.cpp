@@ -64,6 +64,8 @@ int check(const Problem& p, evo_error* error) {
 Params params_of(const Problem& problem) {
   Params p{};
   p.x = stream(problem.x), p.dout = stream(problem.dout), p.result = stream(problem.result);
+  p.update_mask = stream(problem.update_mask);
+  p.masks_channels = problem.flags & EVO_MASKS_CHANNELS;
   p.value.pitch = problem.value, p.gate.pitch = problem.gate, p.y.pitch = problem.y;
   p.dvalue.pitch = problem.dvalue, p.dgate.pitch = problem.dgate, p.dy.pitch = problem.dy;
 
@@ -137,10 +139,11 @@ int run(const Plan& plan, const Operands& at, const Queue& queue) {
   p.x.data = at.x, p.dout.data = at.dout, p.result.data = at.result;
   p.value.data = at.value, p.gate.data = at.gate, p.y.data = at.y;
   p.dvalue.data = at.dvalue, p.dgate.data = at.dgate, p.dy.data = at.dy;
-  p.keep = at.keep;
+  p.keep = at.keep, p.update_mask.data = at.update_mask;
   p.weight = static_cast<float*>(at.weight), p.dweight = static_cast<float*>(at.dweight);
   p.bias = static_cast<float*>(at.bias), p.dbias = static_cast<float*>(at.dbias);
-  p.gate_bias = static_cast<float*>(at.gate_bias);
+  p.gate_bias = static_cast<float*>(at.gate_bias),
+  p.eps_factor = static_cast<float*>(at.eps_factor);
   if (plan.resident == 0) return queue.launch(kStageSlot, plan.blocks, kThreads, &p);
 
   const i64 one_wave = queue.multiprocessors() * plan.resident;
@@ -155,6 +158,7 @@ const evo_fact kFacts[] = {
     EVO_CONSTANT(EVO_NORM), EVO_CONSTANT(EVO_PLANE_NORM), EVO_CONSTANT(EVO_GATE),
     EVO_CONSTANT(EVO_FINISH), EVO_CONSTANT(EVO_NO_ACTIVATION), EVO_CONSTANT(EVO_RELU),
     EVO_CONSTANT(EVO_SIGMOID), EVO_CONSTANT(EVO_SILU), EVO_CONSTANT(EVO_PLANAR),
+    EVO_CONSTANT(EVO_MASKS_CHANNELS),
 
     EVO_STRUCT(Strides), EVO_FIELD(Strides, batch), EVO_FIELD(Strides, row),
     EVO_FIELD(Strides, column),
@@ -165,6 +169,7 @@ const evo_fact kFacts[] = {
     EVO_FIELD(Problem, activation), EVO_FIELD(Problem, flags), EVO_FIELD(Problem, type),
     EVO_FIELD(Problem, stream_type), EVO_FIELD(Problem, eps), EVO_FIELD(Problem, scale),
     EVO_FIELD(Problem, x), EVO_FIELD(Problem, dout), EVO_FIELD(Problem, result),
+    EVO_FIELD(Problem, update_mask),
     EVO_FIELD(Problem, value), EVO_FIELD(Problem, gate), EVO_FIELD(Problem, y),
     EVO_FIELD(Problem, dy), EVO_FIELD(Problem, dvalue), EVO_FIELD(Problem, dgate),
 
@@ -173,7 +178,7 @@ const evo_fact kFacts[] = {
     EVO_FIELD(Operands, y), EVO_FIELD(Operands, dy), EVO_FIELD(Operands, dvalue),
     EVO_FIELD(Operands, dgate), EVO_FIELD(Operands, keep), EVO_FIELD(Operands, weight),
     EVO_FIELD(Operands, bias), EVO_FIELD(Operands, gate_bias), EVO_FIELD(Operands, dweight),
-    EVO_FIELD(Operands, dbias),
+    EVO_FIELD(Operands, dbias), EVO_FIELD(Operands, update_mask), EVO_FIELD(Operands, eps_factor),
 
     EVO_END_OF_FACTS,
 };

@@ -10,21 +10,22 @@ enum Stage {
   // x, [weight], [bias] -> y
   // x, [weight], dy, [dout] -> result, dweight, dbias
   EVO_NORM,
-  // value, [weight], [bias] -> y
-  // value, [weight], dy -> dvalue, dweight, dbias
+  // value, [weight], [bias], [eps_factor] -> y
+  // value, [weight], [eps_factor], dy -> dvalue, dweight, dbias
   EVO_PLANE_NORM,
   // value, [bias], [gate], [gate_bias], [keep] -> y
   // the same, dy -> dvalue, [dgate], [y]
   EVO_GATE,
-  // value, [bias], [gate], [gate_bias], [x] -> result
-  // [value], [bias], [gate], [gate_bias], dout -> dvalue, [dgate]
+  // value, [bias], [gate], [gate_bias], [update_mask], [x] -> result
+  // [value], [bias], [gate], [gate_bias], [update_mask], dout -> dvalue, [dgate]
   EVO_FINISH,
 };
 
 enum ActivationKind { EVO_NO_ACTIVATION, EVO_RELU, EVO_SIGMOID, EVO_SILU };
 
 enum LayersFlag {
-  EVO_PLANAR = 16,  // the matrices are [channels, tokens], and not [tokens, channels]
+  EVO_PLANAR = 16,          // the matrices are [channels, tokens], and not [tokens, channels]
+  EVO_MASKS_CHANNELS = 32,  // update_mask has an axis of channels
 };
 
 // In elements.
@@ -41,16 +42,18 @@ struct Problem {
   int32_t stream_type;  // that, or float32
   float eps;
   float scale;  // of a plane norm's value
-  Strides x, dout, result;
+  Strides x, dout, result, update_mask;
   int64_t value, gate, y, dy, dvalue, dgate;  // the elements from one line to the next
 };
 
-// Each starts at a multiple of 16 bytes, as does each of its lines and tokens.
+// Each starts at a multiple of 16 bytes, as does each of its lines and tokens of several channels.
 struct Operands {
-  void *x, *dout, *result;                            // streams: [batch, rows, columns, channels]
-  void *value, *gate, *y, *dy, *dvalue, *dgate;       // matrices
-  void* keep;                                         // [tokens], which scales planes
+  void *x, *dout, *result;                       // streams: [batch, rows, columns, channels]
+  void* update_mask;                             // a float32 stream, which may have one channel
+  void *value, *gate, *y, *dy, *dvalue, *dgate;  // matrices
+  void* keep;                                    // [tokens], which scales planes
   void *weight, *bias, *gate_bias, *dweight, *dbias;  // float32 [channels]
+  void* eps_factor;                                   // one float32, at most 1
 };
 
 }  // namespace evo::layers
