@@ -7,15 +7,19 @@ from torch.nn.functional import pad
 from evoformer._ops.layers.abi import Activation
 from evoformer._ops.layers.plan import Grid
 from evoformer._ops.layers.stages import Gated, Norm, wide
+from evoformer._torch.placement import allocator
 
 
 class TorchStages:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._device, self._wide = device, wide(dtype)
-        self.dtype = dtype
+        self.dtype, self.allocate = dtype, allocator(device)
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, dtype=dtype or self.dtype, device=self._device)
+
+    def vector(self, parameter: Tensor) -> Tensor:
+        return parameter.to(self._wide)
 
     # Most CPUs multiply 16-bit matrices slowly, and old versions of torch cannot at all.
 
@@ -93,7 +97,7 @@ class TorchStages:
     ) -> tuple[Tensor, Tensor, Tensor]:
         standard, scale = _standardise(x, norm)
         dy = dy.to(self._wide)
-        dx = dy if norm.weight is None else dy * norm.weight.to(self._wide)
+        dx = dy if norm.weight is None else dy * norm.weight
         dx = dx - dx.mean(-1, True) - standard * (dx * standard).mean(-1, True)
         return dx.mul_(scale.clamp(max=norm.eps**-0.5)), (dy * standard).sum(0), dy.sum(0)
 

@@ -25,10 +25,12 @@ def apply(
     is_transposed: bool = False,
     is_bias_transposed: bool = False,
     is_unlimited: bool = False,
+    must_be_lean: bool = True,
 ) -> Tensor:
     """`weights` are in the order of layer.axes.
 
-    An unlimited call that the kernels cannot take runs in plain PyTorch, on any device.
+    An unlimited call that the kernels cannot take runs in plain PyTorch, on any device. A call in
+    place that need not be lean takes the faster way, unless x is very large.
     """
     tensors = x, _detached(mask), _detached(update_mask), *weights
     inputs = layer.inputs(tensors)
@@ -49,7 +51,7 @@ def apply(
         return result
     if inplace:
         checks.check_no_overlap(x)
-        passes.forward_in_place(layer, inputs, options)
+        passes.forward_in_place(layer, inputs, options, must_be_lean)
         return x
     return passes.forward(layer, inputs, options, False)[0]
 

@@ -17,11 +17,14 @@ _POSITIONS = {name: position for position, name in enumerate(Problem.operands)}
 
 class KernelStages:
     def __init__(self, place: Place, dtype: torch.dtype) -> None:
-        self._ordinal, self._stream, self._allocate = place
+        self._ordinal, self._stream, self.allocate = place
         self.dtype = dtype
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self._allocate(shape, dense_strides(shape), dtype or self.dtype)
+        return self.allocate(shape, dense_strides(shape), dtype or self.dtype)
+
+    def vector(self, parameter: Tensor) -> Tensor:
+        return aligned(parameter if parameter.dtype is _FLOAT32 else parameter.float())
 
     def product(self, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
         return torch.mm(a, b, out=out)
@@ -35,7 +38,7 @@ class KernelStages:
     def norm(self, x: Tensor, grid: Grid, norm: Norm, y: Tensor | None = None) -> Tensor:
         y = self.empty(grid.tokens(), x.shape[-1]) if y is None else y
         step = Step(Stage.NORM, False, grid, eps=norm.eps)
-        self._launch(step, x=x, y=y, weight=_vector(norm.weight), bias=_vector(norm.bias))
+        self._launch(step, x=x, y=y, weight=norm.weight, bias=norm.bias)
         return y
 
     def norm_backward(
@@ -46,7 +49,7 @@ class KernelStages:
 
     def plane_norm(self, planes: Tensor, scale: float, norm: Norm, y: Tensor) -> None:
         step = Step(Stage.PLANE_NORM, False, is_planar=True, eps=norm.eps, scale=scale)
-        parameters = {"weight": _vector(norm.weight), "bias": _vector(norm.bias)}
+        parameters = {"weight": norm.weight, "bias": norm.bias}
         self._launch(step, value=planes, y=y, eps_factor=norm.eps_factor, **parameters)
 
     def plane_norm_backward(
@@ -80,14 +83,14 @@ class KernelStages:
     ) -> None:
         step = Step(stage, is_backward, grid, gated.is_planar, gated.activation)
         masks = {"keep": gated.keep, "update_mask": gated.update_mask}
-        biases = {"bias": _vector(gated.bias), "gate_bias": _vector(gated.gate_bias)}
+        biases = {"bias": gated.bias, "gate_bias": gated.gate_bias}
         self._launch(step, value=gated.value, gate=gated.gate, **masks, **biases, **rest)
 
     def _launch_with_sums(
         self, step: Step, channels: int, norm: Norm, **operands: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         dweight, dbias = self.empty(channels, dtype=_FLOAT32), self.empty(channels, dtype=_FLOAT32)
-        operands |= {"weight": _vector(norm.weight), "eps_factor": norm.eps_factor}
+        operands |= {"weight": norm.weight, "eps_factor": norm.eps_factor}
         self._launch(step, dweight=dweight, dbias=dbias, **operands)
         return dweight, dbias
 
@@ -103,11 +106,4 @@ class KernelStages:
         if plan is None:
             gpu = devices.device(self._ordinal)
             plan = plans.remember(key, plan_step(gpu, step, plans.describe(**operands)))
-        plan.launch(self._stream, self._allocate, tuple(addresses))
-
-
-def _vector(parameter: Tensor | None) -> Tensor | None:
-    """The kernels read a norm's weight and every bias as float32."""
-    if parameter is None:
-        return None
-    return aligned(parameter if parameter.dtype is _FLOAT32 else parameter.float())
+        plan.launch(self._stream, self.allocate, tuple(addresses))

@@ -19,6 +19,12 @@ Shape = tuple[int, ...]
 _SMALLEST_EPS = 1e-20
 
 
+# From here on, blocks are large enough to cost little time: 2,048 tokens of 128 channels.
+LEAN_ELEMENTS = 2**29
+# What a lean pass may allocate, in matrices of x's size.
+LEAN_SHARE = 1.28
+
+
 class Options(NamedTuple):
     dtype: torch.dtype  # of the matrix products
     eps: float
@@ -49,7 +55,11 @@ class Call:
         options: Options,
         result_dtype: torch.dtype,
     ) -> None:
-        x, mask, update_mask, self.weights = inputs
+        x, mask, update_mask, weights = inputs
+        self.weights = {
+            name: weight if weight is None or weight.dim() > 1 else stages.vector(weight)
+            for name, weight in weights.items()
+        }
         self.stages, self.options = stages, options
         self._shape, self._result_dtype = x.shape, result_dtype
         side = x.shape[-2] if layer.takes_pairs else 1
@@ -62,6 +72,9 @@ class Call:
         self.update_mask = None if update_mask is None else self._read_update_mask(update_mask)
         # The output, or dx. It is allocated late, when the largest matrices are gone.
         self.result: Tensor | None = None
+        # Whether a forward pass that saves nothing should go by blocks, to spare memory. It then
+        # allocates all that it needs before it first writes to the result.
+        self.is_lean = x.numel() >= LEAN_ELEMENTS
 
     def read(self, tensor: Tensor) -> Tensor:
         """A tensor of x's shape as a stream. It is copied only if no view will do."""
@@ -71,6 +84,12 @@ class Call:
         if self.result is None:
             self.result = self.stages.empty(*self._shape, dtype=self._result_dtype)
         return self._oriented(self.result.view(self._stream_shape))
+
+    def finish_rows(self, output: Gated, grid: Grid, rows: tuple[slice, slice]) -> None:
+        """Ends a lean pass for a slice of the batch and of its rows."""
+        mask = None if self.update_mask is None else self.update_mask[rows]
+        x, out = self.residual(self.x[rows]), self.result_stream()[rows]
+        self.stages.finish(output._replace(update_mask=mask), grid, x, out)
 
     def residual(self, stream: Tensor) -> Tensor | None:
         return stream if self.options.is_residual else None
@@ -114,6 +133,11 @@ class Call:
 
     def _oriented(self, tensor: Tensor) -> Tensor:
         return tensor.transpose(1, 2) if self.options.is_transposed else tensor
+
+
+def front(buffer: Tensor, *shape: int) -> Tensor:
+    """The start of a flat buffer, as a matrix."""
+    return buffer[: math.prod(shape)].view(shape)
 
 
 @dataclass(frozen=True)

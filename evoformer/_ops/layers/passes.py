@@ -13,6 +13,9 @@ from evoformer._ops.layers.layer import Call, Inputs, Layer, Options
 from evoformer._ops.layers.stages import Stages
 from evoformer._torch import placement
 
+# Blocks of a smaller x would save a few megabytes, and take many times as long to launch.
+SMALLEST_LEAN_IN_PLACE = 2**24
+
 # The products' dtype is already chosen, and autocast must not choose again.
 _without_autocast = torch._C._DisableAutocast
 
@@ -30,11 +33,12 @@ def forward(
     return call.result, saved
 
 
-def forward_in_place(layer: Layer, inputs: Inputs, options: Options) -> None:
+def forward_in_place(layer: Layer, inputs: Inputs, options: Options, must_be_lean: bool) -> None:
     x = inputs.x
     if x.numel() == 0:
         return
     call = _call(layer, inputs, options, x.dtype)
+    call.is_lean |= must_be_lean and x.numel() >= SMALLEST_LEAN_IN_PLACE
     if call.x.data_ptr() == x.data_ptr():  # the stream is a view, and not a copy
         call.result = x
     with _without_autocast():

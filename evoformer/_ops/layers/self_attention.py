@@ -4,8 +4,10 @@ One product gives q, k, v and the gate side by side, and attention reads them th
 Their gradients are written side by side too, with the pair bias's, so one product gives dy.
 """
 
+import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,7 +15,7 @@ from torch import Tensor
 
 from evoformer._ops.attention import passes as attention
 from evoformer._ops.layers.abi import Activation
-from evoformer._ops.layers.layer import Call, Gradients, Layer, Shape, Weights
+from evoformer._ops.layers.layer import LEAN_SHARE, Call, Gradients, Layer, Shape, Weights, front
 from evoformer._ops.layers.plan import Grid
 from evoformer._ops.layers.stages import Gated, aligned
 from evoformer._torch import precision
@@ -42,16 +44,16 @@ class _Projections:
         parts = [call.weight(f"{name}_weight") for name in (*_PROJECTED, "bias")]
         parts.append(parts[0].new_zeros(-self.heads % _BIAS_STEP, channels))
         self.weight = torch.cat(parts).to(self.stages.dtype)
+        self.main_weight, self.bias_weight = self.weight.tensor_split([4 * self.hidden])
+        self.mask = None if call.mask is None else call.mask[:, :, None, None]
         self.flags = precision.flags(self.weight)
 
     def project(self, y: Tensor) -> tuple[_Operands, Tensor]:
         """Attention's operands, and the gate."""
-        first_of_bias = 4 * self.hidden
-        *qkv, gate = self.stages.product(y, self.weight[:first_of_bias].T).chunk(4, 1)
-        bias = self.stages.product(y, self.weight[first_of_bias:].T)
-        mask = None if self.call.mask is None else self.call.mask[:, :, None, None]
+        *qkv, gate = self.stages.product(y, self.main_weight.T).chunk(4, 1)
+        bias = self.stages.product(y, self.bias_weight.T)
         q, k, v = map(self.by_head, qkv)
-        return _Operands(q, k, v, self.as_pair_bias(bias), mask), gate
+        return _Operands(q, k, v, self.as_pair_bias(bias), self.mask), gate
 
     def by_head(self, matrix: Tensor) -> Tensor:
         return matrix.view(*self.grid, self.heads, -1)
@@ -66,6 +68,9 @@ class _Projections:
 
 def _forward(call: Call, is_saving: bool) -> Sequence[Tensor]:
     stages, p = call.stages, _Projections(call)
+    if call.is_lean and not is_saving:
+        _forward_by_rows(call, p)
+        return []
     operands, gate = p.project(stages.norm(call.x, p.grid, call.norm("norm")))
     attended, statistics = attention.forward(*operands, None, "tokens", p.flags, is_saving)
     saved = [] if statistics is None else [attended, statistics]
@@ -80,6 +85,48 @@ def _forward(call: Call, is_saving: bool) -> Sequence[Tensor]:
     return saved
 
 
+def _forward_by_rows(call: Call, p: _Projections) -> None:
+    """The lean pass. Once the pair bias is known, each row needs only itself."""
+    stages, (batch, side, _, channels) = call.stages, call.x.shape
+    # The bias is held whole, and attention stages a float32 copy.
+    room = LEAN_SHARE * call.x.numel() - (batch + 2.5) * p.heads * side**2
+    count = min(max(int(room // ((channels + 5 * p.hidden) * side)), 1), side)
+    count = math.ceil(side / math.ceil(side / count))
+    grid, out_weight = Grid(1, count, side), call.matrix("out_weight")
+    y = stages.empty(grid.tokens(), channels)
+    projections = stages.empty(grid.tokens(), max(4 * p.hidden, len(p.bias_weight)))
+    bias = stages.empty(*p.grid, p.heads)
+    # Every block has one shape, so attention's own memory serves them all.
+    allocate = functools.cache(stages.allocate)
+
+    def blocks() -> Iterator[tuple[tuple[slice, slice], int]]:
+        """With y filled in. The last block repeats some rows, and they are counted."""
+        for entry, start in itertools.product(range(batch), range(0, side, count)):
+            first = min(start, side - count)
+            rows = slice(entry, entry + 1), slice(first, first + count)
+            stages.norm(call.x[rows], grid, call.norm("norm"), y)
+            yield rows, start - first
+
+    for rows, _ in blocks():
+        wide = front(projections.view(-1), len(y), len(p.bias_weight))
+        bias[rows] = stages.product(y, p.bias_weight.T, wide).view(*grid, -1)[..., : p.heads]
+    pair_bias = p.as_pair_bias(bias)
+
+    for (entries, span), repeated in blocks():
+        both = front(projections.view(-1), len(y), 4 * p.hidden)
+        *qkv, gate = stages.product(y, p.main_weight.T, both).chunk(4, 1)
+        q, k, v = (matrix.view(*grid, p.heads, -1) for matrix in qkv)
+        mask = None if p.mask is None else p.mask[entries, span]
+        attended, _statistics = attention.forward(
+            q, k, v, pair_bias[entries], mask, None, "tokens", p.flags, False, allocate
+        )
+        stages.gate(p.gated(attended.view(-1, p.hidden), gate), gate)
+        update = stages.product(gate, out_weight.T, y)[repeated * side :]
+        fresh = entries, slice(span.start + repeated, span.stop)
+        output = Gated(update, call.weights["out_bias"])
+        call.finish_rows(output, Grid(1, count - repeated, side), fresh)
+
+
 def _backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bool) -> Gradients:
     stages, p = call.stages, _Projections(call)
     attended, statistics = aligned(saved[0].contiguous()), saved[1]
@@ -87,7 +134,7 @@ def _backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bo
     y = stages.norm(call.x, p.grid, call.norm("norm"))
     operands, gate = p.project(y)
     dprojections = stages.empty(len(y), len(p.weight))
-    widths = [p.hidden] * 4 + [len(p.weight) - 4 * p.hidden]
+    widths = [p.hidden] * 4 + [len(p.bias_weight)]
     dq, dk, dv, dgate, dbias = dprojections.split(widths, 1)
 
     # The output's projection and gate. The gated values take the gate's place.

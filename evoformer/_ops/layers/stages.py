@@ -12,6 +12,7 @@ from torch import Tensor
 
 from evoformer._ops.layers.abi import Activation
 from evoformer._ops.layers.plan import Grid
+from evoformer._torch.placement import Allocator
 
 
 class Norm(NamedTuple):
@@ -37,8 +38,12 @@ class Gated(NamedTuple):
 
 class Stages(Protocol):
     dtype: torch.dtype  # of the matrices
+    allocate: Allocator
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor: ...
+
+    def vector(self, parameter: Tensor) -> Tensor:
+        """A norm's weight or any bias, as the other stages take it."""
 
     def product(self, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
         """a @ b."""

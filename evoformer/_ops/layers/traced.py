@@ -16,6 +16,7 @@ from torch import Tensor
 
 from evoformer._ops.layers import checks, passes
 from evoformer._ops.layers.layer import Layer, Options
+from evoformer._ops.layers.layer_norm import LAYER_NORM
 from evoformer._ops.layers.multiplication import MULTIPLICATION
 from evoformer._ops.layers.self_attention import SELF_ATTENTION
 from evoformer._ops.layers.transition import TRANSITION
@@ -81,5 +82,5 @@ def _register(layer: Layer) -> None:
     backward.register_autograd(partial(autograd.refuse_second_derivative, layer.name))
 
 
-for _layer in MULTIPLICATION, SELF_ATTENTION, TRANSITION:
+for _layer in MULTIPLICATION, SELF_ATTENTION, TRANSITION, LAYER_NORM:
     _register(_layer)

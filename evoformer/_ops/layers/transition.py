@@ -4,13 +4,14 @@ The hidden units are several times as large as x, so the tokens go through in ch
 backward pass computes them again.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from evoformer._ops.layers.abi import Activation
-from evoformer._ops.layers.layer import Call, Gradients, Layer, Weights
+from evoformer._ops.layers.layer import LEAN_SHARE, Call, Gradients, Layer, Weights
 from evoformer._ops.layers.plan import Grid
 from evoformer._ops.layers.stages import Gated, wide
 
@@ -27,28 +28,38 @@ class _Perceptron:
         self.down_weight = call.matrix("down_weight")
 
     def chunks(self) -> Iterator[tuple[slice, Grid]]:
-        tokens = self.call.x.shape[2]
+        _, _, tokens, channels = self.call.x.shape
         count = -(-tokens * len(self.weight) // CHUNK_ELEMENTS)
+        if self.call.is_lean:
+            count = max(count, math.ceil((1 + len(self.weight) / channels) / LEAN_SHARE))
         # Even chunks of whole tiles, since cuBLAS is slower on ragged ones.
         step = -(-tokens // (count * 128)) * 128
         for first in range(0, tokens, step):
             yield slice(first, first + step), Grid(1, 1, min(step, tokens - first))
 
-    def project(self, y: Tensor) -> tuple[Gated, Tensor, Tensor]:
+    def project(self, y: Tensor, out: Tensor | None = None) -> tuple[Gated, Tensor, Tensor]:
         """The hidden units before their activation, their value, and the value with the gate."""
-        weights, both = self.call.weights, self.stages.product(y, self.weight.T)
+        weights, both = self.call.weights, self.stages.product(y, self.weight.T, out)
         if len(self.names) == 1:
             return Gated(both, weights["up_bias"], activation=Activation.RELU), both, both
         up, gate = both.chunk(2, 1)
         return Gated(up, weights["up_bias"], gate, weights["gate_bias"], Activation.SILU), up, both
 
-    def forward(self, chunk: slice, grid: Grid) -> None:
-        call, stages, x = self.call, self.stages, self.call.x[:, :, chunk]
-        gated, hidden, _ = self.project(stages.norm(x, grid, call.norm("norm")))
-        stages.gate(gated, hidden)
-        update = stages.product(hidden, self.down_weight.T)
-        output = Gated(update, call.weights["down_bias"], update_mask=self._update_mask(chunk))
-        stages.finish(output, grid, call.residual(x), call.result_stream()[:, :, chunk])
+    def forward(self) -> None:
+        call, stages, chunks = self.call, self.stages, list(self.chunks())
+        most = chunks[0][1].tokens()
+        lines, projections = (
+            stages.empty(most, call.x.shape[-1]),
+            stages.empty(most, len(self.weight)),
+        )
+        for chunk, grid in chunks:
+            x, y = call.x[:, :, chunk], lines[: grid.tokens()]
+            stages.norm(x, grid, call.norm("norm"), y)
+            gated, hidden, _ = self.project(y, projections[: len(y)])
+            stages.gate(gated, hidden)
+            update = stages.product(hidden, self.down_weight.T, y)
+            output = Gated(update, call.weights["down_bias"], update_mask=self._update_mask(chunk))
+            stages.finish(output, grid, call.residual(x), call.result_stream()[:, :, chunk])
 
     def backward(self, chunk: slice, grid: Grid, dout: Tensor, is_learning: bool) -> Gradients:
         call, stages = self.call, self.stages
@@ -78,9 +89,7 @@ class _Perceptron:
 
 
 def _forward(call: Call, is_saving: bool) -> Sequence[Tensor]:
-    perceptron = _Perceptron(call)
-    for chunk, grid in perceptron.chunks():
-        perceptron.forward(chunk, grid)
+    _Perceptron(call).forward()
     return []
 
 

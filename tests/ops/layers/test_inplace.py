@@ -1,9 +1,41 @@
-"""inplace=True."""
+"""inplace=True, and the lean passes that it takes on a large x."""
 
 import pytest
 import torch
 
-from tests.ops.layers.cases import LAYERS, MIXED, ONE_OF_EACH, arrange, draw, ours, predict
+from evoformer._ops.layers import layer as declarations
+from evoformer._ops.layers import passes
+from tests.ops.layers.cases import (
+    LAYERS,
+    MIXED,
+    ONE_OF_EACH,
+    PRECISIONS,
+    arrange,
+    draw,
+    ours,
+    predict,
+)
+from tests.ops.layers.reference import assert_right
+
+
+@pytest.mark.parametrize("side", [1, 21, 50])
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_lean_pass_in_place(one_family, monkeypatch, layer, side):
+    monkeypatch.setattr(passes, "SMALLEST_LEAN_IN_PLACE", 0)
+    options = {"batch": (2,) if side < 50 else (), "dropout": "rows", "residual": True}
+    case = draw(layer, side, 16, 8 if side == 50 else 24, heads=1, **options).to(one_family.device)
+    assert_right({"out": predict(case.but(x=case.x.clone()), inplace=True)}, case)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS, ids=str)
+@pytest.mark.parametrize("layer", ONE_OF_EACH)
+def test_a_very_large_x_goes_by_blocks_out_of_place_too(
+    fast_backend, monkeypatch, layer, precision
+):
+    monkeypatch.setattr(declarations, "LEAN_ELEMENTS", 0)
+    side = 304 if fast_backend.name == "cuda" else 48
+    case = draw(layer, side, 32, 32, precision, mask=None).to(fast_backend.device)
+    assert_right({"out": predict(case)}, case)
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "transposed", "misaligned", "strided channels"])

@@ -4,12 +4,14 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from evoformer._ops.layers import transition
+from evoformer._ops.layers import gpu, passes, transition
 from evoformer._torch import placement, plans
-from tests.ops.common import F32
-from tests.ops.layers.cases import draw, predict, run
+from tests.ops.common import BF16, F32
+from tests.ops.layers.cases import ONE_OF_EACH, Precision, draw, predict, run
 from tests.standin.driver import A10
 from tests.standin.machine import Machine
+
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.4", reason="needs a newer profiler")
 
 SIDE, CHANNELS = 96, 128
 
@@ -23,15 +25,17 @@ def idle_gpu(tmp_path, monkeypatch):
         yield
 
 
-def peak_tensors(function, case):
+def events_of(function):
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        function(case)
-    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return torch.tensor(changes).cumsum(0).max().item() / (SIDE * SIDE * CHANNELS * F32.itemsize)
+        function()
+    return sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
 
 
-@pytest.mark.skipif(torch.__version__ < "2.4", reason="needs the profiler's nanoseconds")
+def peak_tensors(function, case):
+    changes = [event.nbytes() for event in events_of(lambda: function(case))]
+    return torch.tensor(changes).cumsum(0).max().item() / (case.x.numel() * F32.itemsize)
+
+
 @pytest.mark.parametrize(
     ("layer", "hidden", "forward", "training"),
     [
@@ -47,3 +51,30 @@ def test_the_peak_is_what_the_docs_give(idle_gpu, monkeypatch, layer, hidden, fo
     # With room for the weights, the mask and the kernels' workspace.
     assert 1 < peak_tensors(predict, case) < forward + 0.4
     assert forward < peak_tensors(run, case) < training + 0.4
+
+
+@pytest.mark.parametrize("side", [365, 513])
+@pytest.mark.parametrize("layer", ONE_OF_EACH)
+def test_a_call_in_place_is_lean(idle_gpu, monkeypatch, layer, side):
+    monkeypatch.setattr(torch, "mm", lambda a, b, out: out)  # only memory is at issue
+    monkeypatch.setattr(gpu.KernelStages, "batched_product", lambda *_: None)
+    case = draw(layer, 1, CHANNELS, 512 if layer == "swiglu" else 128, heads=4)
+    case = case.but(x=torch.empty(side, side, CHANNELS))
+    assert 0.5 < peak_tensors(lambda case: predict(case, inplace=True), case) <= 1.3
+
+
+@pytest.mark.parametrize("layer", ONE_OF_EACH)
+def test_a_lean_pass_allocates_nothing_once_it_has_written_to_x(idle_gpu, monkeypatch, layer):
+    monkeypatch.setattr(passes, "SMALLEST_LEAN_IN_PLACE", 0)
+    finish = gpu.KernelStages.finish
+
+    def marked(*arguments):
+        with torch.profiler.record_function("finish"):
+            finish(*arguments)
+
+    monkeypatch.setattr(gpu.KernelStages, "finish", marked)
+    case = draw(layer, 50, precision=Precision(F32, BF16), batch=(2,), dropout="rows")
+    events = events_of(lambda: predict(case, inplace=True))
+    writes = [index for index, event in enumerate(events) if event.name() == "finish"]
+    assert len(writes) > 2
+    assert [event.nbytes() for event in events[writes[0] :] if event.nbytes() > 0] == []
