@@ -11,10 +11,12 @@ if TYPE_CHECKING:
         triangle_multiplicative_update,
         triangle_self_attention,
     )
+    from evoformer.compat.models.install import accelerate
 
 __version__ = "0.1.0"  # the one source: hatchling and ci/release read it here
 __all__ = [
     "DS4Sci_EvoformerAttention",
+    "accelerate",
     "attention",
     "transition",
     "triangle_attention",
@@ -27,9 +29,12 @@ def __getattr__(name: str) -> object:
     """Imports torch only when an op is named, so that the build and the commands need none."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name == "accelerate":
+        # By name, since that module imports this one.
+        return __import__("evoformer.compat.models.install", fromlist=[name]).accelerate
     from evoformer._ops import api
 
-    globals().update({op: getattr(api, op) for op in __all__})
+    globals().update({op: getattr(api, op) for op in __all__ if op != "accelerate"})
     return globals()[name]
 
 

@@ -14,7 +14,7 @@ from benchmarks import measure, rates, run
 from benchmarks.__main__ import main
 from benchmarks.attention import cases, floor
 from benchmarks.attention.cases import Case
-from benchmarks.layers import cases as layer_cases
+from benchmarks.pair_layers import cases as layer_cases
 from evoformer._ops import registry
 from tests.audit.made_up import write_tree
 

@@ -1,7 +1,7 @@
 """The public functions of every op. Importing this imports torch."""
 
 from evoformer._ops.attention.api import DS4Sci_EvoformerAttention, attention, triangle_attention
-from evoformer._ops.layers.api import (
+from evoformer._ops.pair_layers.api import (
     transition,
     triangle_multiplicative_update,
     triangle_self_attention,

@@ -33,7 +33,7 @@ def autocast(*tensors: Tensor) -> Sequence[Tensor]:
     is_settled = first in _HALVES
     for tensor in tensors[1:]:
         is_settled = is_settled and tensor.dtype == first
-    dtype = None if is_settled else _autocast_dtype(tensors[0])
+    dtype = None if is_settled else autocast_dtype(tensors[0])
     if dtype is None:
         return tensors
     return [t.to(dtype) if t.dtype in (*_HALVES, _FLOAT32) else t for t in tensors]
@@ -41,11 +41,11 @@ def autocast(*tensors: Tensor) -> Sequence[Tensor]:
 
 def product_dtype(tensor: Tensor) -> torch.dtype:
     """What a layer multiplies this tensor in. Autocast applies to float32 alone, as above."""
-    dtype = _autocast_dtype(tensor) if tensor.dtype == _FLOAT32 else None
+    dtype = autocast_dtype(tensor) if tensor.dtype == _FLOAT32 else None
     return tensor.dtype if dtype is None else dtype
 
 
-def _autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     device = "cuda" if tensor.is_cuda else "cpu"
     if HAS_CUSTOM_OPS:  # these two took a device in the same release
         return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None

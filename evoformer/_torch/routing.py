@@ -12,7 +12,7 @@ BARE, AUTOGRAD, TRACED = range(3)
 HAS_CUSTOM_OPS = hasattr(torch.library, "custom_op")
 _TAKES_DTENSORS = torch.__version__ >= "2.5.0a0"  # torch compares these as versions
 
-_is_compiling: Callable[[], bool] = (
+is_compiling: Callable[[], bool] = (
     torch.compiler.is_dynamo_compiling if HAS_CUSTOM_OPS else torch._utils.is_compiling
 )
 
@@ -27,7 +27,7 @@ _is_transforming = torch._C._are_functorch_transforms_active
 
 def choose(op: str, *tensors: Tensor | None) -> int:
     """`op` names the op in errors."""
-    if _is_compiling():
+    if is_compiling():
         return _traced(op)
     if _is_transforming() or forward_ad._current_level >= 0:
         _refuse_transforms(op, tensors)

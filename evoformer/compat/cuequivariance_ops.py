@@ -8,8 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from evoformer._ops.layers import api, checks, dispatch
-from evoformer._ops.layers.multiplication import MULTIPLICATION
+from evoformer import _usage
+from evoformer._ops.attention.api import triangle_attention
+from evoformer._ops.attention.geometry import MAX_WIDTH
+from evoformer._ops.pair_layers import api, checks, dispatch
+from evoformer._ops.pair_layers.multiplication import MULTIPLICATION
+from evoformer._torch import routing
 from evoformer.compat import say_once
 
 _DEFAULTS = {
@@ -20,6 +24,7 @@ _DEFAULTS = {
 _NAMES = tuple(_DEFAULTS)
 
 
+@functools.cache
 def multiplication(theirs: Callable[..., Tensor] | None) -> Callable[..., Tensor]:
     """Ours, but for calls past its limits. Those go to `theirs`, or else to plain PyTorch."""
 
@@ -30,14 +35,19 @@ def multiplication(theirs: Callable[..., Tensor] | None) -> Callable[..., Tensor
         is_ours = len(given) == len(_DEFAULTS) and given["precision"] is None
         for name in MULTIPLICATION.required:
             is_ours = is_ours and given[name] is not None
+        if not is_ours and theirs is not None:
+            _pass_on(MULTIPLICATION.name, "arguments that only cuEquivariance takes", True)
+            return theirs(*positional, **named)
         if not is_ours:
-            return (theirs or api.triangle_multiplicative_update)(*positional, **named)
+            return api.triangle_multiplicative_update(*positional, **named)  # which says why not
 
         sizes = checks.measure(MULTIPLICATION, MULTIPLICATION.inputs((x, mask, None, *weights)))
         if checks.past_limits(x, sizes) is not None and x.is_cuda:
-            _say_past_limits(theirs is not None)
-            if theirs is not None:
-                return theirs(*positional, **named)
+            library = theirs if _library_loads() else None
+            fault = "float64, or a width that is no multiple of 8 up to 512"
+            _pass_on(MULTIPLICATION.name, fault, library is not None)
+            if library is not None:
+                return library(*positional, **named)
         incoming = api.is_incoming(given["direction"], None)
         return dispatch.apply(
             MULTIPLICATION,
@@ -55,11 +65,35 @@ def multiplication(theirs: Callable[..., Tensor] | None) -> Callable[..., Tensor
 triangle_multiplicative_update = multiplication(None)
 
 
-def _say_past_limits(has_library: bool) -> None:
-    say_once(
-        "a triangle multiplication is in float64, or has a width that is no multiple of 8 up to "
-        f"512, so it runs on {'cuEquivariance' if has_library else 'plain PyTorch'}"
-    )
+def attention(theirs: Callable[..., Any] | None) -> Callable[..., Any]:
+    """Ours, but for the calls past its limits that `theirs` takes."""
+    if theirs is None:
+        return triangle_attention
+
+    @functools.wraps(triangle_attention)
+    def serve(q: Tensor, *positional: Any, **named: Any) -> Any:
+        is_on_gpu = isinstance(q, Tensor) and q.is_cuda and q.dim() > 0
+        if is_on_gpu and (q.shape[-1] > MAX_WIDTH or q.dtype == torch.float64):
+            _pass_on("triangle_attention", f"float64, or heads wider than {MAX_WIDTH}", True)
+            return theirs(q, *positional, **named)
+        return triangle_attention(q, *positional, **named)
+
+    return serve
+
+
+def _pass_on(function: str, fault: str, to_library: bool) -> None:
+    if not routing.is_compiling():
+        _usage.passed_on[function] += 1
+        where = "cuEquivariance" if to_library else "plain PyTorch"
+        say_once(f"a call of {function} has {fault}, so it runs on {where}")
+
+
+def _library_loads() -> bool:
+    try:
+        import cuequivariance_ops_torch  # type: ignore[import-not-found, unused-ignore]  # noqa: F401
+    except Exception:  # such as a missing libcublas
+        return False
+    return True
 
 
 def mask_to_kv_lengths(mask: Tensor) -> Tensor:

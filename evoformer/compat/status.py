@@ -32,4 +32,6 @@ def _describe(library: str) -> str:
     if library == "deepspeed":
         served = "DeepSpeed's Evoformer attention"
         return served if specs.real("deepspeed") else f"{served}. {deepspeed.ABSENCE}"
+    if library == "layers":
+        return f"the pair layers of {', '.join(compat.MODELS)}"
     return cuequivariance.SERVED

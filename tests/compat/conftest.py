@@ -22,7 +22,7 @@ _HOLLOW_OPS = {
     "def triangle_multiplicative_update(): ...",
     "compat/deepspeed_ops.py": "class EvoformerFusedAttention: ...",
     "compat/cuequivariance_ops.py": "def mask_to_kv_lengths(): ...\n"
-    "def multiplication(theirs): return lambda: theirs",
+    "def serve(): ...\nattention = multiplication = lambda theirs: serve",
 }
 
 

@@ -5,7 +5,8 @@ import itertools
 import pytest
 import torch
 
-from evoformer._ops.layers import passes
+from evoformer._ops.pair_layers import passes
+from evoformer.compat import cuequivariance_ops
 from evoformer.compat.cuequivariance_ops import (
     mask_to_kv_lengths,
     multiplication,
@@ -14,8 +15,8 @@ from evoformer.compat.cuequivariance_ops import (
 from tests.ops.attention.cases import spans
 from tests.ops.common import BF16, F16, F64, label, normal
 from tests.ops.conftest import cuda, one_family  # noqa: F401
-from tests.ops.layers.cases import draw
-from tests.ops.layers.reference import check
+from tests.ops.pair_layers.cases import draw
+from tests.ops.pair_layers.reference import check
 
 TOKENS, CHANNELS, HIDDEN = 5, 6, 4
 
@@ -105,12 +106,14 @@ def test_the_library_keeps_the_calls_that_only_it_takes(change):
     assert serve(case.x, **case.weights | change) == case.weights | change
 
 
-def test_past_the_limits_on_a_gpu_the_route_says_where_a_call_went(cuda, capsys):  # noqa: F811
+def test_past_the_limits_on_a_gpu_the_route_says_where_a_call_went(cuda, capsys, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(cuequivariance_ops, "_library_loads", lambda: True)
     x, p = normal((TOKENS, TOKENS, CHANNELS), F64), parameters()
     on_gpu = {name: t.cuda() for name, t in p.items()}
     got = triangle_multiplicative_update(x.cuda(), **on_gpu)
     torch.testing.assert_close(got.cpu(), triangle_multiplicative_update(x, **p))
     assert multiplication(lambda *_, **__: "theirs")(x.cuda(), **on_gpu) == "theirs"
+    assert cuequivariance_ops.attention(lambda *_: "theirs")(x.cuda(), x, x, x) == "theirs"
     said = capsys.readouterr().err
     assert "runs on plain PyTorch" in said and "runs on cuEquivariance" in said
 

@@ -88,6 +88,8 @@ def test_the_builder_and_the_class(installed, present):
         from deepspeed.ops.deepspeed4science.evoformer_attn import EvoformerFusedAttention
         assert EvoformerAttnBuilder().is_compatible()
         assert EvoformerAttnBuilder().load(False).__name__ == "evoformer.compat.deepspeed_ops"
+        from deepspeed.ops import __compatible_ops__
+        assert __compatible_ops__[EvoformerAttnBuilder.NAME]
         print(EvoformerFusedAttention.__module__)
     """
     assert installed.run(code).stdout == "evoformer.compat.deepspeed_ops\n"
@@ -145,6 +147,15 @@ def test_a_probe_for_cuequivariance_can_go_on_as_openfold_does(installed, presen
         print(CUEQ_TRIATTN_FALLBACK_THRESHOLD)
     """
     assert installed.run(code).stdout == f"{threshold}\n"
+
+
+def test_a_version_check_on_the_stand_in(installed):
+    code = """
+        import importlib.metadata as metadata, cuequivariance_torch
+        print(cuequivariance_torch.__version__, metadata.version("cuequivariance-torch"))
+        assert not any("cueq" in found.name for found in metadata.distributions())
+    """
+    assert installed.run(code).stdout.split() == ["0.14.0+evoformer"] * 2
 
 
 def test_a_stand_in_explains_what_it_lacks(installed):

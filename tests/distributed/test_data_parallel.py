@@ -17,9 +17,9 @@ from torch.utils.checkpoint import checkpoint
 import evoformer
 from tests.ops.attention.reference import plain
 from tests.ops.common import F64, normal
-from tests.ops.layers import cases
-from tests.ops.layers import reference as layers
-from tests.ops.layers.cases import ONE_OF_EACH, draw
+from tests.ops.pair_layers import cases
+from tests.ops.pair_layers import reference as layers
+from tests.ops.pair_layers.cases import ONE_OF_EACH, draw
 
 pytestmark = pytest.mark.slow
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from evoformer import _usage
 from evoformer._ops.attention import eager, passes
 from evoformer._ops.attention.geometry import Layout
 from evoformer._torch import precision, routing
@@ -21,9 +22,13 @@ def attend(
     mask: Tensor | None,
     scale: float | None,
     layout: Layout,
+    function: str,
     want_statistics: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """The output and, if they are wanted, statistics whose maximum is exact."""
+    """The output and, if they are wanted, statistics whose maximum is exact.
+
+    `function` is the public one that was called.
+    """
     route = routing.choose("attention", q, k, v, bias, mask)
     if route == routing.TRACED or precision.is_any_autocast_enabled():
         q, k, v = precision.autocast(q, k, v)  # the biases keep their dtype
@@ -34,6 +39,7 @@ def attend(
             return sharded.attend(q, k, v, bias, mask, scale, layout, want_statistics)
         return traced.attend(q, k, v, bias, mask, scale, layout, want_statistics)
 
+    _usage.calls[function] += 1
     flags = precision.flags(q) if q.dtype is _FLOAT32 else 0
     if want_statistics:
         flags |= passes.EXACT_MAXIMUM

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from evoformer import _usage
 from evoformer._ops.attention import passes
 from evoformer._ops.attention.checks import measure
 from evoformer._ops.attention.geometry import Layout, has_transposed_results
@@ -65,6 +66,7 @@ def _attention(
     heads_first: bool,
     exact_maximum: bool,
 ) -> tuple[Tensor, Tensor]:
+    _usage.calls["attention"] += 1  # a graph does not record which function was called
     flags = precision.flags(q) | (passes.EXACT_MAXIMUM if exact_maximum else 0)
     out, statistics = passes.forward(q, k, v, bias, mask, scale, _layout(heads_first), flags, True)
     assert statistics is not None
