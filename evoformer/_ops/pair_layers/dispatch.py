@@ -43,6 +43,11 @@ def apply(
     options = Options(dtype, checks.as_eps(eps), is_transposed, is_residual, is_bias_transposed)
 
     route = routing.choose(layer.name, *tensors)
+    if route == routing.TRACED and routing.has_dtensor(layer.name, *tensors):
+        from evoformer._ops.pair_layers import sharded
+
+        whole: Tensor = sharded.apply(layer, inputs, options, inplace)
+        return whole
     if route == routing.TRACED:
         out = traced.apply(layer, tensors, options)
         return x.copy_(out) if inplace else out

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from evoformer._ops.pair_layers.plan import Grid
+from evoformer._ops.pair_layers.shards import Shards
 from evoformer._ops.pair_layers.stages import Gated, Norm, Stages, aligned, wide
 
 Weights = Mapping[str, Tensor | None]
@@ -62,19 +63,19 @@ class Call:
         }
         self.stages, self.options = stages, options
         self._shape, self._result_dtype = x.shape, result_dtype
-        side = x.shape[-2] if layer.takes_pairs else 1
-        columns = side if layer.takes_pairs else math.prod(x.shape[:-1])
-        self._stream_shape = -1, side, columns, x.shape[-1]
+        self.shards = layer.shards
+        rows, columns = x.shape[-3:-1] if layer.takes_pairs else (1, math.prod(x.shape[:-1]))
+        self._stream_shape = -1, rows, columns, x.shape[-1]
         self.x = self.read(x)
         self.mask = None
         if mask is not None:
-            self.mask = self._oriented(mask.expand(x.shape[:-1]).reshape(-1, side, side))
+            self.mask = self._oriented(mask.expand(x.shape[:-1]).reshape(-1, rows, columns))
         self.update_mask = None if update_mask is None else self._read_update_mask(update_mask)
         # The output, or dx. It is allocated late, when the largest matrices are gone.
         self.result: Tensor | None = None
         # Whether a forward pass that saves nothing should go by blocks, to spare memory. It then
         # allocates all that it needs before it first writes to the result.
-        self.is_lean = x.numel() >= LEAN_ELEMENTS
+        self.is_lean = x.numel() >= LEAN_ELEMENTS and self.shards is None
 
     def read(self, tensor: Tensor) -> Tensor:
         """A tensor of x's shape as a stream. It is copied only if no view will do."""
@@ -159,6 +160,7 @@ class Layer:
     # The shape and dtype of each saved tensor, from x's shape, the axes and the products' dtype.
     saved: Callable[[Shape, dict[str, int], torch.dtype], list[tuple[Shape, torch.dtype]]]
     saved_count: int
+    shards: Shards | None = None  # in a copy, for a call that has only some of the rows
 
     def inputs(self, tensors: Sequence[Any]) -> Inputs:
         """From x, the two masks and the weights in a row, as autograd and the ops take them."""

@@ -33,7 +33,7 @@ def _forward(call: Call, is_saving: bool) -> Sequence[Tensor]:
     right, product = t.edges(t.right, y)
     if is_saving:
         product = t.planes()
-    stages.batched_product(t.squares(left), t.squares(right).mT, t.squares(product), 1 / t.scale)
+    t.multiply("abT", left, right, product, 1 / t.scale)
     saved = [product] if is_saving else []
 
     normalised = left
@@ -80,12 +80,12 @@ def _backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bo
     # product = left @ right.T, so each side's gradient needs the other side.
     dright = t.planes()
     left = t.edges(t.left, y)[0]
-    stages.batched_product(t.squares(dproduct).mT, t.squares(left), t.squares(dright))
+    t.multiply("aTb", dproduct, left, dright)
     del left
     right = dright
     differentiate_side(t.right, dright, right)
     dleft = t.planes()
-    stages.batched_product(t.squares(dproduct), t.squares(right), t.squares(dleft))
+    t.multiply("ab", dproduct, right, dleft)
     del dright, right, dproduct
     differentiate_side(t.left, dleft, None)
     del dleft

@@ -58,16 +58,23 @@ class _Projections:
 
     def project(self, y: Tensor) -> tuple[_Operands, Tensor]:
         """Attention's operands, and the gate."""
+        bias = self.by_pair(self.stages.product(y, self.bias_weight.T))
+        gathered = self.call.shards.gather_rows(bias) if self.call.shards else None
         *qkv, gate = self.stages.product(y, self.main_weight.T).chunk(4, 1)
-        bias = self.stages.product(y, self.bias_weight.T)
         q, k, v = map(self.by_head, qkv)
-        return _Operands(q, k, v, self.as_pair_bias(bias), self.mask), gate
+        return _Operands(
+            q, k, v, self.as_pair_bias(gathered() if gathered else bias), self.mask
+        ), gate
 
     def by_head(self, matrix: Tensor) -> Tensor:
         return matrix.view(*self.grid, self.heads, -1)
 
-    def as_pair_bias(self, matrix: Tensor) -> Tensor:
-        bias = matrix.view(*self.grid, 1, -1)[..., : self.heads].permute(0, 3, 4, 1, 2)
+    def by_pair(self, matrix: Tensor) -> Tensor:
+        """The pair bias, or its gradient, as [batch, rows, columns, heads]."""
+        return matrix.view(*self.grid, -1)[..., : self.heads]
+
+    def as_pair_bias(self, by_pair: Tensor) -> Tensor:
+        bias = by_pair.permute(0, 3, 1, 2).unsqueeze(1)
         return bias.mT if self.call.options.is_bias_transposed else bias
 
     def gated(self, attended: Tensor, gate: Tensor) -> Gated:
@@ -160,7 +167,11 @@ def _backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bo
         None, "tokens", p.flags, True, False, into,
     )[3]  # fmt: skip
     assert dpair_bias is not None
-    p.as_pair_bias(dbias.zero_()).copy_(dpair_bias)
+    dbias = p.by_pair(dbias.zero_())
+    if call.shards:
+        call.shards.sum_rows(dpair_bias[:, 0].permute(0, 2, 3, 1), dbias)
+    else:
+        p.as_pair_bias(dbias).copy_(dpair_bias)
     del operands, dattended, dpair_bias
 
     if is_learning:

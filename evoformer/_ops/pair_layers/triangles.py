@@ -23,16 +23,17 @@ class Triangles:
 
     def __init__(self, call: Call) -> None:
         self.call, self.stages = call, call.stages
-        batch, side, _, channels = call.x.shape
-        self.grid = Grid(batch, padded_side(side), padded_side(side))
+        batch, rows, side, channels = call.x.shape
+        self.grid = Grid(batch, padded_side(rows), padded_side(side))
         self.hidden = call.weight("p_out_weight").shape[1]
-        self.left, self.right = (1, 0) if call.options.is_transposed else (0, 1)
+        is_incoming = call.shards.is_transposed if call.shards else call.options.is_transposed
+        self.left, self.right = (1, 0) if is_incoming else (0, 1)
 
         # For each side, the value's weights and then the gate's.
         halves = [call.weight(f"{n}_in_weight").reshape(2, self.hidden, channels) for n in "pg"]
         self.side_weights = torch.cat(halves, 1).to(self.stages.dtype)
         self.out_weight, self.gate_weight = call.matrix("p_out_weight"), call.matrix("g_out_weight")
-        self.keep, self.norm_out, self.scale = self._keep(side), call.norm("norm_out"), 1.0
+        self.keep, self.norm_out, self.scale = self._keep(rows, side), call.norm("norm_out"), 1.0
         if self.stages.dtype is torch.float16:
             # A sum over all tokens can overflow. So the product is stored as a mean, and large
             # edges shrink with the mask. The norm that follows undoes both.
@@ -61,8 +62,18 @@ class Triangles:
         self.stages.gate(gated, edges)
         return edges, spare
 
-    def squares(self, planes: Tensor) -> Tensor:
-        return planes.view(-1, self.grid.rows, self.grid.columns)
+    def multiply(self, form: str, a: Tensor, b: Tensor, out: Tensor, scale: float = 1.0) -> None:
+        """Channel by channel. `form` is "ab", with "T" after a side that is transposed."""
+
+        def product(a: Tensor, b: Tensor, out: Tensor) -> None:
+            a, b = a.mT if form[1] == "T" else a, b.mT if form[-1] == "T" else b
+            self.stages.batched_product(a, b, out, scale)
+
+        if self.call.shards is None:
+            product(*(planes.view(-1, *self.grid[1:]) for planes in (a, b, out)))
+        else:
+            a, b, out = (planes.view(-1, *self.grid) for planes in (a, b, out))
+            self.call.shards.multiply(a, b, out, product)
 
     def output(self, value: Tensor, y: Tensor, out: Tensor | None = None) -> Gated:
         weights = self.call.weights
@@ -74,15 +85,15 @@ class Triangles:
         bias = self.call.weights[name]
         return None if bias is None else bias.chunk(2)[side]
 
-    def _keep(self, side: int) -> Tensor | None:
+    def _keep(self, rows: int, side: int) -> Tensor | None:
         """The mask on the grid, which also keeps the padding out of the product."""
-        mask, is_padded = self.call.mask, side < self.grid.rows
+        mask, is_padded = self.call.mask, (rows, side) != self.grid[1:]
         if mask is None and not is_padded and self.stages.dtype is not torch.float16:
             return None
         keep = self.stages.empty(*self.grid)
         if is_padded:
             keep.zero_()
-        keep[:, :side, :side] = 1 if mask is None else mask
+        keep[:, :rows, :side] = 1 if mask is None else mask
         return keep.view(-1)
 
 
