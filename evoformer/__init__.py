@@ -30,8 +30,9 @@ def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name == "accelerate":
-        # By name, since that module imports this one.
-        return __import__("evoformer.compat.models.install", fromlist=[name]).accelerate
+        from evoformer.compat.models.install import accelerate
+
+        return accelerate
     from evoformer._ops import api
 
     globals().update({op: getattr(api, op) for op in __all__ if op != "accelerate"})

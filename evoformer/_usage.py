@@ -13,7 +13,6 @@ import time
 from collections import defaultdict
 from datetime import datetime, timezone
 
-import evoformer
 from evoformer.runtime import devices
 
 VARIABLE = "EVOFORMER_LOG"
@@ -110,7 +109,7 @@ def _record() -> dict[str, object]:
     return {
         KEY: FORMAT,
         "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        "version": evoformer.__version__,
+        "version": sys.modules["evoformer"].__version__,  # the package stands above this file
         "job": next(filter(None, map(os.environ.get, _JOB_VARIABLES)), None),
         "partition": os.environ.get("SLURM_JOB_PARTITION"),
         "node": os.environ.get("SLURMD_NODENAME") or socket.gethostname(),

@@ -152,6 +152,13 @@ def test_kernel_flags_count_for_nothing_and_unknown_arguments_for_all(block, cap
     assert "it was given doubled" in capsys.readouterr().err
 
 
+def test_a_version_with_other_arguments_runs_as_it_did(block, capsys):
+    type(block.attend.mha).forward = lambda self, q_x, k_x, v_x: q_x + k_x + v_x
+    assert list(evoformer.accelerate(block).left) == ["attend", "attend.mha"]
+    assert torch.equal(block.attend.mha(Z, Z, -Z), Z)
+    assert "left openfold's Attention alone: it was given v_x" in capsys.readouterr().err
+
+
 def test_the_convention_for_updates_in_place(block):
     expected = Z + randomise(block).multiply(Z, MASK)
     evoformer.accelerate(block)

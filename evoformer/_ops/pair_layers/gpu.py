@@ -8,10 +8,13 @@ from evoformer._ops.pair_layers.plan import Grid, Step, plan_step
 from evoformer._ops.pair_layers.stages import Gated, Norm, aligned
 from evoformer._torch import plans
 from evoformer._torch.placement import Place
+from evoformer.archs.gpus import Version
 from evoformer.runtime import devices
 from evoformer.runtime.plan import dense_strides
 
 _FLOAT32 = torch.float32
+_AMPERE = Version(8, 0)
+_WIDENED_PARTS = 16
 _POSITIONS = {name: position for position, name in enumerate(Problem.operands)}
 
 
@@ -33,7 +36,15 @@ class KernelStages:
         total.addmm_(a, b)
 
     def batched_product(self, a: Tensor, b: Tensor, out: Tensor, scale: float = 1.0) -> None:
-        out.baddbmm_(a, b, beta=0, alpha=scale)
+        if self.dtype is not torch.bfloat16 or devices.device(self._ordinal).capability >= _AMPERE:
+            out.baddbmm_(a, b, beta=0, alpha=scale)
+            return
+        # cuBLAS refuses batches of bfloat16 on Pascal, and before 12.3 on Volta. Up to Turing it
+        # has no tensor cores for them either. A few at a time keep the float32 copies small.
+        for left, right, result in zip(
+            *(t.chunk(_WIDENED_PARTS) for t in (a, b, out)), strict=True
+        ):
+            result.copy_(torch.bmm(left.float(), right.float()).mul_(scale))
 
     def norm(self, x: Tensor, grid: Grid, norm: Norm, y: Tensor | None = None) -> Tensor:
         y = self.empty(grid.tokens(), x.shape[-1]) if y is None else y

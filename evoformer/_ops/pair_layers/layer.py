@@ -73,9 +73,11 @@ class Call:
         self.update_mask = None if update_mask is None else self._read_update_mask(update_mask)
         # The output, or dx. It is allocated late, when the largest matrices are gone.
         self.result: Tensor | None = None
+        # Of one entry of the batch. Blocks never span entries, so many small ones would be slow.
+        self.elements = rows * columns * x.shape[-1]
         # Whether a forward pass that saves nothing should go by blocks, to spare memory. It then
         # allocates all that it needs before it first writes to the result.
-        self.is_lean = x.numel() >= LEAN_ELEMENTS and self.shards is None
+        self.is_lean = self.elements >= LEAN_ELEMENTS and self.shards is None
 
     def read(self, tensor: Tensor) -> Tensor:
         """A tensor of x's shape as a stream. It is copied only if no view will do."""

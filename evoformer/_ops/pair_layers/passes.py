@@ -42,7 +42,7 @@ def forward_in_place(layer: Layer, inputs: Inputs, options: Options, must_be_lea
         return
     call = _call(layer, inputs, options, x.dtype)
     _count(layer, call)
-    call.is_lean |= must_be_lean and x.numel() >= SMALLEST_LEAN_IN_PLACE
+    call.is_lean |= must_be_lean and call.elements >= SMALLEST_LEAN_IN_PLACE
     if call.x.data_ptr() == x.data_ptr():  # the stream is a view, and not a copy
         call.result = x
     with _without_autocast():

@@ -5,7 +5,7 @@ Every check looks only at what all ranks know, and comes before the first collec
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -36,7 +36,7 @@ def apply(layer: Layer, inputs: Inputs, options: Options, inplace: bool) -> Tens
 
     groups = [mesh.get_group(dim) for dim, axis in enumerate(axes) if axis]
     if groups and torch.is_grad_enabled():
-        learned = iter(_Replicated.apply(groups, *(w for w in weights if w is not None)))
+        learned = iter(_replicated(groups, *(w for w in weights if w is not None)))
         weights = [None if weight is None else next(learned) for weight in weights]
     if layer.takes_pairs and _ROWS in axes and x.numel():
         group = mesh.get_group(axes.index(_ROWS))
@@ -68,7 +68,7 @@ def _on_rows(
         rows = tensor.expand(*shape[:-1], tensor.shape[-1]).reshape(
             batch, *shape[_ROWS:-1], tensor.shape[-1]
         )
-        rows = _Transposed.apply(shards, rows) if is_turned else rows
+        rows = _transposed(shards, rows) if is_turned else rows
         # A rank with no rows still takes part in each exchange, on a row that counts for nothing.
         return (
             rows if shards.count else torch.cat([rows, rows.new_ones(batch, 1, *rows.shape[2:])], 1)
@@ -86,7 +86,7 @@ def _on_rows(
     )
     out = _run(layer, options, as_rows(x), mask, update_mask, *weights)
     out = out if shards.count else out[:, :0]
-    return (_Transposed.apply(shards, out) if is_turned else out).view(shape)
+    return (_transposed(shards, out) if is_turned else out).view(shape)
 
 
 def _run(layer: Layer, options: Options, *tensors: Tensor | None) -> Tensor:
@@ -104,7 +104,7 @@ class _Transposed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
-        return None, _Transposed.apply(ctx.shards, gradient)
+        return None, _transposed(ctx.shards, gradient)
 
 
 class _Replicated(torch.autograd.Function):
@@ -128,6 +128,10 @@ class _Replicated(torch.autograd.Function):
         parts = flat.split([gradient.numel() for gradient in gradients])
         pairs = zip(parts, gradients, strict=True)
         return None, *(part.view(g.shape).to(g.dtype, copy=True) for part, g in pairs)
+
+
+_transposed: Callable[..., Tensor] = _Transposed.apply
+_replicated: Callable[..., Sequence[Tensor]] = _Replicated.apply
 
 
 def _split_axes(layer: Layer, x: DTensor) -> list[int | None]:

@@ -48,6 +48,7 @@ class Guard:
         # A decorator may hide the names, and then the probe tries ours.
         self._defaults = _parameters(self.own_forward) or ours
         self._names, self._ours = tuple(self._defaults), tuple(ours)
+        self._passed_over = (self._names[0], *_IGNORED)
         self._verdicts: dict[Hashable, str | None] = {}
         self._number = len(_guards)
         _guards.append(self)
@@ -94,16 +95,19 @@ class Guard:
         x = given.get("z") if first is None else first  # a block may have no single track
         if not _takes(x):
             return None
-        arguments, unknown = {self._ours[0]: first}, None
+        arguments, doubt = {self._ours[0]: first}, None
         for name, value in given.items():
             if value is _REQUIRED:
                 return None
             if name in self._ours[1:]:
                 arguments[name] = value
-            elif name != self._names[0] and name not in _IGNORED:
-                unknown = unknown if value is self._defaults.get(name, _REQUIRED) else name
-        if not self.replacement.fits(layer, first, **_but_first(arguments)):
-            return None
+            elif name not in self._passed_over and value is not self._defaults.get(name, _REQUIRED):
+                doubt = f"it was given {name}, which we do not know"
+        try:
+            if not self.replacement.fits(layer, first, **_but_first(arguments)):
+                return None
+        except (AttributeError, KeyError, TypeError):
+            doubt = doubt or "it lacks an argument or an attribute that we know it by"
         options, dtypes = [], []
         for name, value in arguments.items():
             if isinstance(value, Tensor):
@@ -111,7 +115,7 @@ class Guard:
             elif value is None or isinstance(value, (bool, str)):
                 options.append((name, value))
         setting = tuple(options), tuple(dtypes), x.device, precision.autocast_dtype(x)
-        return arguments if _admits(self._number, layer, unknown, *setting) else None
+        return arguments if _admits(self._number, layer, doubt, *setting) else None
 
     def _run_ours(self, layer: nn.Module, arguments: dict[str, Any]) -> Any:
         return self.replacement.forward(layer, arguments[self._ours[0]], **_but_first(arguments))
@@ -122,12 +126,9 @@ class Guard:
         return self.own_forward(layer, arguments[self._ours[0]], **named)
 
 
-def _admits(number: int, layer: nn.Module, unknown: str | None, *setting: Any) -> bool:
+def _admits(number: int, layer: nn.Module, doubt: str | None, *setting: Any) -> bool:
     guard = _guards[number]
-    if unknown:
-        reason: str | None = f"it was given {unknown}, which we do not know"
-    else:
-        reason = guard.refusal(layer, Setting(*setting))
+    reason = doubt or guard.refusal(layer, Setting(*setting))
     if reason and guard.replacement.is_announced:
         kind = type(layer)
         name = f"{kind.__module__.partition('.')[0]}'s {kind.__name__}"

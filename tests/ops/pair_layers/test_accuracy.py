@@ -35,6 +35,19 @@ def test_every_kernel_of_every_family(backend, layer, precision):
     check(backend, draw(layer, 9, precision=precision, residual=True))
 
 
+def test_no_batched_product_is_in_bfloat16_before_ampere(backend, monkeypatch):
+    """cuBLAS would refuse it, which no newer GPU can show."""
+    dtypes, product = set(), torch.Tensor.baddbmm_
+    monkeypatch.setattr(
+        torch.Tensor,
+        "baddbmm_",
+        lambda out, *a, **k: dtypes.add(out.dtype) or product(out, *a, **k),
+    )
+    predict(draw("outgoing", 3, 8, 8, MIXED).to(backend.device))
+    is_ampere = backend.name == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
+    assert dtypes == ({BF16} if is_ampere or backend.name == "sm80" else set())
+
+
 @pytest.mark.parametrize("residual", [False, True])
 @pytest.mark.parametrize("biases", [False, True])
 @pytest.mark.parametrize("layer", LAYERS)

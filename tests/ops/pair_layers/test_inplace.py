@@ -85,3 +85,11 @@ def test_a_refusal_leaves_x_whole(fault):
     ):
         ours(case, x, case.weights, inplace=True)
     assert torch.equal(x, before)
+
+
+def test_a_large_batch_of_small_pairs_is_not_taken_one_by_one(monkeypatch):
+    case = draw("outgoing", 4, batch=(8,))
+    monkeypatch.setattr(declarations, "LEAN_ELEMENTS", case.x.numel())
+    monkeypatch.setattr(passes, "SMALLEST_LEAN_IN_PLACE", case.x.numel())
+    monkeypatch.delattr("evoformer._ops.pair_layers.multiplication.Bands")
+    assert torch.equal(predict(case, residual=True), predict(case, inplace=True))
