@@ -106,7 +106,7 @@ def _call(layer: Layer, inputs: Inputs, options: Options, result_dtype: torch.dt
 
 def _count(layer: Layer, call: Call) -> None:
     """Here, so that a compiled graph's calls count too. Plain PyTorch on a GPU is not ours."""
-    if layer is not LAYER_NORM and not (call.x.is_cuda and isinstance(call.stages, TorchStages)):
+    if layer is not LAYER_NORM and (isinstance(call.stages, KernelStages) or not call.x.is_cuda):
         _usage.calls[layer.name] += 1
 
 
