@@ -83,7 +83,11 @@ def boltz(folder):
     settings = {
         **{"atom_s": 16, "atom_z": 8, "token_s": 32, "token_z": 16, "num_bins": 8},
         **{"validation_args": {}, "diffusion_loss_args": {}},
-        "training_args": ConfigDict({"max_lr": 0, "weight_decay": 0}),
+        "training_args": ConfigDict(
+            dict.fromkeys(
+                ["max_lr", "weight_decay", "diffusion_multiplicity", "recycling_steps"], 1
+            )
+        ),
         "atom_feature_dim": 388,
         "validate_structure": False,
         "alpha_pae": 1.0,

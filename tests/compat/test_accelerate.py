@@ -192,14 +192,18 @@ def test_a_first_call_inside_a_checkpoint(block, reentrant):
 
 
 @pytest.mark.slow
-def test_a_compiled_model_stays_one_graph(block):
+@pytest.mark.skipif(torch.__version__ < "2.4", reason="needs torch 2.4")
+def test_a_compiled_model_stays_one_graph(block, capsys):
     expected = results(randomise(block))
     evoformer.accelerate(block)
     compiled = torch.compile(block, backend="aot_eager", fullgraph=True)
     got = results(block, lambda z: compiled(z, MASK))
     torch.compiler.reset()
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
-    assert _usage.calls == ONE_OF_EACH
+    if torch.__version__ >= "2.13":
+        assert _usage.calls == ONE_OF_EACH
+    else:
+        assert not _usage.calls and "needs torch 2.13" in capsys.readouterr().err
 
 
 def test_what_is_no_model_of_ours():

@@ -33,6 +33,8 @@ _IGNORED = frozenset(
 )
 _REQUIRED = inspect.Parameter.empty
 _MOST_VERDICTS = 1024
+# Earlier versions of Dynamo cannot hand a module to a function that runs as it traces.
+_JUDGES_WHILE_TRACING = torch.__version__ >= "2.13.0a0"
 
 _guards: list["Guard"] = []
 
@@ -86,7 +88,10 @@ class Guard:
         self, layer: Any, positional: tuple[Any, ...], named: dict[str, Any]
     ) -> dict[str, Any] | None:
         """The arguments that our forward takes, if it is to run."""
-        if not routing.is_compiling() and probe.thread.wants_own_code:
+        if routing.is_compiling():
+            if not _JUDGES_WHILE_TRACING:
+                return _say_too_old() if routing.HAS_CUSTOM_OPS else None
+        elif probe.thread.wants_own_code:
             return None
         if len(positional) > len(self._names):
             return None
@@ -137,9 +142,16 @@ def _admits(number: int, layer: nn.Module, doubt: str | None, *setting: Any) -> 
     return reason is None
 
 
+def _say_too_old() -> Any:
+    reason = "that needs torch 2.13 or later"
+    _usage.left_alone["compiled layers"] = reason
+    say_once(f"left the layers inside torch.compile alone: {reason}")
+
+
 if routing.HAS_CUSTOM_OPS:
     # A compiled model is judged as it is traced.
     _admits = torch.compiler.assume_constant_result(_admits)
+    _say_too_old = torch.compiler.assume_constant_result(_say_too_old)
 
 
 def _takes(x: object) -> TypeGuard[Tensor]:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from dataclasses import dataclass
 
+import pytest
 import torch
 
 import evoformer
@@ -63,6 +64,8 @@ class Case:
     def autocast(self):
         if self.precision.autocast is None:
             return contextlib.nullcontext()
+        if (self.precision.autocast, self.x.is_cpu) == (F16, True) and torch.__version__ < "2.2":
+            pytest.skip("this torch has no float16 autocast on a CPU")
         return torch.autocast(self.x.device.type, self.precision.autocast)
 
 
