@@ -81,7 +81,7 @@ def boltz(folder):
     depths = {f"{part}_depth": 1 for part in ("atom_encoder", "token_transformer", "atom_decoder")}
     heads = {name.replace("depth", "heads"): 2 for name in depths}
     settings = {
-        **{"atom_s": 16, "atom_z": 8, "token_s": 32, "token_z": 16, "num_bins": 8},
+        **{"atom_s": 16, "atom_z": 8, "token_s": 32, "token_z": 16, "num_bins": 64},
         **{"validation_args": {}, "diffusion_loss_args": {}},
         "training_args": ConfigDict(
             dict.fromkeys(
