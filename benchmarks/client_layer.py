@@ -1,6 +1,7 @@
 """Times OpenFold3's triangle attention layer, unmodified, on each route that it offers.
 
-evoformer run -m benchmarks.client_layer     its library routes reach evoformer
+EVOFORMER_REPLACE=deepspeed,cuequivariance evoformer run -m benchmarks.client_layer
+                                             its library routes reach evoformer
 python -m benchmarks.client_layer            they reach the libraries, where those are installed
 """
 

@@ -18,6 +18,7 @@ _COLOURS = {
     "cuequivariance": "#009e73",
     "trifast": "#cc79a7",
     "deepspeed": "#56b4e9",
+    "compiled": "#e69f00",
 }
 
 

@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, settings
 
 # A test that builds must see real compilations, and must leave nothing in the caller's cache.
 os.environ.pop("_EVOFORMER_UNIT_CACHE", None)
+# Without it, torch refuses a product on a GPU when it is asked for repeatable results.
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Each core has a worker already. torch reads these when it is imported, as do child processes.
     os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -14,6 +14,7 @@ from benchmarks import measure, rates, run
 from benchmarks.__main__ import main
 from benchmarks.attention import cases, floor
 from benchmarks.attention.cases import Case
+from benchmarks.pair_layers import cases as layer_cases
 from evoformer._ops import registry
 from tests.audit.made_up import write_tree
 
@@ -26,6 +27,7 @@ SMALL = {
     ],
     "host": [Case("tiny", 2, 8, bool_mask=True, deterministic=True)],
 }
+SMALL_LAYERS = {"models": [layer_cases.Case("block", layer_cases.BLOCK, 9, 16, 2, float32_x=True)]}
 RATES = rates.Rates(exponentials=4e12, flops=8e14, bytes=3e12)
 
 LAYER = {
@@ -60,6 +62,7 @@ def scripted(monkeypatch):
     """Forward and training take 1 and 3 ms for the first implementation, 2 and 12 for the next."""
     times = iter([1.0, 3.0, 2.0, 12.0] * 10)
     monkeypatch.setattr(cases, "SUITES", SMALL)
+    monkeypatch.setattr(layer_cases, "SUITES", SMALL_LAYERS)
     monkeypatch.setattr(run, "DEVICE", "cpu")
     monkeypatch.setattr(rates, "measure_rates", lambda dtype: RATES)
     for clock in ("gpu_milliseconds", "host_milliseconds"):
@@ -76,6 +79,7 @@ def test_a_run_is_saved_shown_and_drawn(scripted, tmp_path, capsys):
     assert main(["run", *options]) == 0
     tables = capsys.readouterr().out
     assert "| plain | 6, 16, 4, 32 | 1 / 3 | 2 / 12 | 2 / 4 |" in tables
+    assert "| block | 9, 16 | 1 / 3 | 2 / 12 | 2 / 4 |" in tables
     assert "1 / 1 of plain" in tables and "speed-ups: 2 / 4" in tables
     assert all(0 < record["error"] < 0.01 for record in json.loads(saved.read_text())["records"])
 
@@ -160,7 +164,7 @@ def test_the_floor_is_the_slowest_resource():
 
 
 def test_every_baseline_is_in_its_suite():
-    for suite in cases.SUITES.values():
+    for suite in *cases.SUITES.values(), *layer_cases.SUITES.values():
         assert {case.baseline for case in suite} <= {None, *(case.name for case in suite)}
 
 

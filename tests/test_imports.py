@@ -23,7 +23,10 @@ SHARED_FOLDERS = [
 PACKAGES = "cli survey doctor audit build compat _ops _torch runtime _binary archs"
 SOUND = {
     **{f"evoformer/{name}/__init__.py": "" for name in PACKAGES.split()},
-    **{f"evoformer/{name}.py": "" for name in ("__init__", "__main__", "errors", "_table")},
+    **{
+        f"evoformer/{name}.py": ""
+        for name in ("__init__", "__main__", "errors", "_table", "_usage")
+    },
     "evoformer/cli/doctor.py": "def run(): import evoformer.doctor.checks",
     "evoformer/doctor/checks.py": "import torch",
     "evoformer/compat/hook.py": "import evoformer.compat.specs",

@@ -9,6 +9,7 @@ from evoformer.archs.families import FAMILIES, Family
 # Each is a folder beside this file, whose __init__.py defines OP.
 _NAMES = [
     "attention",
+    "pair_layers",
 ]
 
 _OPS = tuple(importlib.import_module(f"evoformer._ops.{name}").OP for name in _NAMES)

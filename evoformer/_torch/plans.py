@@ -34,11 +34,14 @@ class CachedPlan:
         self.is_empty = plan.run is None
         self.needs_sums = plan.needs_sums
         self._run = plan.run
-        self._workspace = (plan.workspace_bytes + WORKSPACE_ALIGNMENT,), (1,), torch.uint8
+        padded = plan.workspace_bytes + WORKSPACE_ALIGNMENT
+        self._workspace = ((padded,), (1,), torch.uint8) if plan.workspace_bytes else None
 
     def launch(self, stream: int, allocate: Allocator, operands: tuple[int, ...]) -> None:
         """`operands` has an address for each of the op's, with 0 for an absent one."""
         assert self._run is not None
+        if self._workspace is None:
+            return self._run(stream, 0, operands)
         # Freed on return, which is safe: torch reuses memory only in the stream's order.
         workspace = allocate(*self._workspace)
         self._run(stream, (workspace.data_ptr() + _ROUND_UP) & ~_ROUND_UP, operands)

@@ -31,12 +31,11 @@ def choose(op: str, *tensors: Tensor | None) -> int:
         return _traced(op)
     if _is_transforming() or forward_ad._current_level >= 0:
         _refuse_transforms(op, tensors)
-    if (
-        not _PLAIN_TYPES.issuperset(map(type, tensors))
-        or _count_dispatch_modes()
-        or _is_jit_tracing()
-    ):
+    if _count_dispatch_modes() or _is_jit_tracing():
         return _traced(op)
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN_TYPES:
+            return _traced(op)
     if _is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:

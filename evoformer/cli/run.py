@@ -1,19 +1,28 @@
-"""Run an unmodified program with DeepSpeed's and cuEquivariance's attention on these kernels."""
+"""Run an unmodified program with its pair layers, and other libraries' ops, on these kernels."""
 
 import argparse
+import contextlib
+import itertools
 import os
+import re
 import shutil
 import signal
+import subprocess
 import sys
 from typing import NoReturn
 
 from evoformer import compat
 from evoformer.errors import EvoformerError
 
+_ENV = re.compile(r"\s*\S*/env(\s+-S)?\s")
+_FLAGS = re.compile(r"-[bBdEiIOPqsSuvxcm]+")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [-h] [-m] PROGRAM [ARGS ...]"
-    parser.epilog = f"To replace only one, set {compat.VARIABLE} to deepspeed or cuequivariance."
+    parser.epilog = (
+        f"To replace less, set {compat.VARIABLE} to some of {','.join(compat.LIBRARIES)}."
+    )
     parser.add_argument("-m", dest="is_module", action="store_true", help="PROGRAM is a module")
     parser.add_argument(
         "words",
@@ -36,6 +45,7 @@ def run(arguments: argparse.Namespace) -> NoReturn:
             filter(None, [compat.STARTUP_FOLDER, os.environ.get("PYTHONPATH")])
         ),
     }
+    _warn_if_isolated(command, environment)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec keeps that
         signal.signal(number, signal.SIG_DFL)
     try:
@@ -45,6 +55,30 @@ def run(arguments: argparse.Namespace) -> NoReturn:
             f"{command[0]} cannot be started ({error.strerror}). If it is a script, check its #! "
             "line, or name its interpreter before it."
         ) from None
+
+
+def _warn_if_isolated(command: list[str], environment: dict[str, str]) -> None:
+    """Python's -I, -E and -S can each keep the hook from starting, so that Python is asked."""
+    with contextlib.suppress(OSError), open(command[0], "rb") as file:
+        if (line := file.readline(256)).startswith(b"#!"):
+            command = _ENV.sub("", os.fsdecode(line[2:]), 1).split()
+    if not (command and os.path.basename(command[0]).startswith("python")):
+        return
+    options = itertools.takewhile(
+        lambda word: word[:1] == "-" and word[1:2] not in "cm", command[1:]
+    )
+    flags = sorted(
+        {f"-{c}" for word in options if _FLAGS.fullmatch(word) for c in word if c in "IES"}
+    )
+    if not flags:
+        return
+    has_hook = "import sys; sys.exit('evoformer.compat.hook' not in sys.modules)"
+    with contextlib.suppress(OSError):
+        if subprocess.run([command[0], *flags, "-c", has_hook], env=environment).returncode:
+            compat.say_once(
+                f"WARNING: nothing will be replaced, since Python's {' '.join(flags)} keeps the "
+                "hook from starting. Leave that out."
+            )
 
 
 def _resolve(program: str, *arguments: str) -> list[str]:

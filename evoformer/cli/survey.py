@@ -28,8 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "files",
         nargs="*",
         metavar="FILE",
-        help="saved output of `scontrol show nodes`, sinfo or `evoformer doctor --json`, or a "
-        "saved survey; - is standard input (default: ask Slurm)",
+        help="saved output of `scontrol show nodes`, sinfo or `evoformer doctor --json`, a "
+        "saved survey or an EVOFORMER_LOG; - is standard input (default: ask Slurm)",
     )
     add = parser.add_argument
     add(

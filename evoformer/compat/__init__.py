@@ -1,6 +1,6 @@
-"""Routes other libraries' Evoformer attention here, in programs that were not written for it.
+"""Routes other libraries' ops and models' layers here, in programs that were not written for it.
 
-evoformer.pth or _startup/sitecustomize.py -> hook -> deepspeed or cuequivariance -> specs
+evoformer.pth or _startup/sitecustomize.py -> hook -> deepspeed, cuequivariance or models
 
 Every Python process imports this file and hook.py while EVOFORMER_REPLACE is set, so they import
 next to nothing.
@@ -10,7 +10,20 @@ import os
 import sys
 
 VARIABLE = "EVOFORMER_REPLACE"
-LIBRARIES = ("deepspeed", "cuequivariance")
+LIBRARIES = ("deepspeed", "cuequivariance", "layers")
+# Each has an adapter of its name in `models`. The text starts the names of its layers' modules.
+MODELS: dict[str, str | tuple[str, ...]] = {
+    "boltz": "boltz.model.",
+    "boltzgen": "boltzgen.model.",
+    "protenix": "protenix.model.",
+    "openfold3": "openfold3.core.model.",
+    "openfold": "openfold.model.",
+    "rf3": "rf3.model.",
+    "esmfold": (
+        "transformers.models.esm.modeling_esmfold",
+        "transformers.models.esmfold2.modeling_",
+    ),
+}
 STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "_startup")
 
 _said: set[str] = set()
@@ -28,10 +41,17 @@ def requested_libraries() -> list[str]:
         from evoformer.errors import EvoformerError
 
         raise EvoformerError(
-            f"{VARIABLE} is {value!r}, and {unknown[0]!r} is not a library that evoformer "
-            "replaces. Set it to deepspeed, cuequivariance or deepspeed,cuequivariance."
+            f"{VARIABLE} is {value!r}, and {unknown[0]!r} is not something that evoformer "
+            "replaces. Set it to layers,deepspeed,cuequivariance, or to some of those."
         )
     return [library for library in LIBRARIES if library in names]
+
+
+def model_of(module: str) -> str | None:
+    for model, start in MODELS.items():
+        if module.startswith(start):
+            return model
+    return None
 
 
 def say_once(message: str) -> None:

@@ -1,4 +1,4 @@
-"""Puts our op under cuEquivariance's names.
+"""Puts our ops under cuEquivariance's names.
 
 Where cuEquivariance is absent, a stand-in holds all that structure models take from it, so they
 may find it by probing. Its compiled half, cuequivariance_ops_torch, is never found by a probe.
@@ -6,7 +6,10 @@ may find it by probing. Its compiled half, cuequivariance_ops_torch, is never fo
 
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
+from importlib.metadata import Distribution
+from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from evoformer.compat import say_once, specs
 
@@ -16,7 +19,8 @@ _PRIMITIVES = f"{PACKAGE}.primitives"
 _TRIANGLE = f"{_PRIMITIVES}.triangle"
 _LIMITS = f"{COMPILED_PACKAGE}.triangle_attention"
 
-NO_KERNELS = "its kernels are not installed, so triangle_multiplicative_update is plain PyTorch"
+SERVED = "cuEquivariance's triangle_attention and triangle_multiplicative_update"
+_VERSION = "0.14.0+evoformer"  # whose calls the stand-in takes
 _ABSENCE = (
     "cuEquivariance is not installed, and evoformer stands in only for its triangle operations. "
     "Install it, or take cuequivariance out of EVOFORMER_REPLACE."
@@ -43,16 +47,29 @@ def has_own_kernels() -> bool:
     return all(map(specs.real, (PACKAGE, COMPILED_PACKAGE)))
 
 
-def _replace_ops(module: ModuleType) -> None:
-    from evoformer import triangle_attention
-    from evoformer.compat.cuequivariance_ops import triangle_multiplicative_update
+def stand_in_distributions() -> list[Distribution]:
+    class StandIn(Distribution):
+        def read_text(self, filename: str) -> str | None:
+            metadata = f"Metadata-Version: 2.1\nName: cuequivariance-torch\nVersion: {_VERSION}\n"
+            return metadata if filename == "METADATA" else None
 
-    vars(module)["triangle_attention"] = triangle_attention
-    message = "replaced cuEquivariance's triangle_attention"
-    if not has_own_kernels():
-        vars(module)["triangle_multiplicative_update"] = triangle_multiplicative_update
-        message += f"; {NO_KERNELS}"
-    say_once(message)
+        def locate_file(self, path: Any) -> Any:
+            return Path(__file__).parent / path
+
+    return [] if specs.real(PACKAGE) else [StandIn()]
+
+
+def _replace_ops(module: ModuleType) -> None:
+    from evoformer import _usage
+    from evoformer.compat.cuequivariance_ops import attention, multiplication
+
+    own = vars(module).copy() if has_own_kernels() else {}
+    vars(module).update(
+        triangle_attention=attention(own.get("triangle_attention")),
+        triangle_multiplicative_update=multiplication(own.get("triangle_multiplicative_update")),
+    )
+    _usage.speak_at_exit()
+    say_once(f"replaced {SERVED}")
 
 
 def _fill_triangle(module: ModuleType) -> None:
@@ -63,6 +80,7 @@ def _fill_triangle(module: ModuleType) -> None:
 
 
 def _fill_package(package: ModuleType) -> None:
+    vars(package)["__version__"] = _VERSION
     _fill_triangle(package)
     __import__(_TRIANGLE)
 

@@ -1,56 +1,99 @@
-"""In plain PyTorch, what models take from cuEquivariance besides attention."""
+"""What models take from cuEquivariance, with the calls that our kernels do not take."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-_PRODUCTS = {"outgoing": "...ikd,...jkd->...ijd", "incoming": "...kid,...kjd->...ijd"}
+from evoformer import _usage
+from evoformer._ops.attention.api import triangle_attention
+from evoformer._ops.attention.geometry import MAX_WIDTH
+from evoformer._ops.pair_layers import api, checks, dispatch
+from evoformer._ops.pair_layers.multiplication import MULTIPLICATION
+from evoformer._torch import routing
+from evoformer.compat import say_once
+
+_DEFAULTS = {
+    name: parameter.default
+    for name, parameter in inspect.signature(api.triangle_multiplicative_update).parameters.items()
+    if parameter.kind is not parameter.KEYWORD_ONLY
+}
+_NAMES = tuple(_DEFAULTS)
 
 
-def triangle_multiplicative_update(
-    x: Tensor,
-    direction: str = "outgoing",
-    mask: Tensor | None = None,
-    norm_in_weight: Tensor | None = None,
-    norm_in_bias: Tensor | None = None,
-    p_in_weight: Tensor | None = None,
-    p_in_bias: Tensor | None = None,
-    g_in_weight: Tensor | None = None,
-    g_in_bias: Tensor | None = None,
-    norm_out_weight: Tensor | None = None,
-    norm_out_bias: Tensor | None = None,
-    p_out_weight: Tensor | None = None,
-    p_out_bias: Tensor | None = None,
-    g_out_weight: Tensor | None = None,
-    g_out_bias: Tensor | None = None,
-    eps: float = 1e-5,
-    precision: object = None,
-) -> Tensor:
-    """AlphaFold 2's algorithms 11 and 12, for x of [*, N, N, C] and a mask of [*, N, N].
+@functools.cache
+def multiplication(theirs: Callable[..., Tensor] | None) -> Callable[..., Tensor]:
+    """Ours, but for calls past its limits. Those go to `theirs`, or else to plain PyTorch."""
 
-    The two input projections each hold the left edges' channels, then the right edges'.
-    """
-    if direction not in _PRODUCTS:
-        raise ValueError(f"direction is {direction!r}. Pass 'outgoing' or 'incoming'.")
-    if x.dim() < 3 or x.shape[-3] != x.shape[-2]:
-        raise ValueError(f"x has shape {list(x.shape)}. Pass a pair tensor, [*, N, N, C].")
-    if p_in_weight is None or g_in_weight is None or p_out_weight is None or g_out_weight is None:
-        raise ValueError(
-            "evoformer's triangle_multiplicative_update makes up no weights. Pass p_in_weight, "
-            "g_in_weight, p_out_weight and g_out_weight."
+    @functools.wraps(api.triangle_multiplicative_update)
+    def serve(*positional: Any, **named: Any) -> Tensor:
+        given = {**_DEFAULTS, **{_NAMES[i]: value for i, value in enumerate(positional)}, **named}
+        x, mask, weights = given["x"], given["mask"], [given[n] for n in MULTIPLICATION.axes]
+        is_ours = len(given) == len(_DEFAULTS) and given["precision"] is None
+        for name in MULTIPLICATION.required:
+            is_ours = is_ours and given[name] is not None
+        if not is_ours and theirs is not None:
+            _pass_on(MULTIPLICATION.name, "arguments that only cuEquivariance takes", True)
+            return theirs(*positional, **named)
+        if not is_ours:
+            return api.triangle_multiplicative_update(*positional, **named)  # which says why not
+
+        sizes = checks.measure(MULTIPLICATION, MULTIPLICATION.inputs((x, mask, None, *weights)))
+        if checks.past_limits(x, sizes) is not None and x.is_cuda:
+            library = theirs if _library_loads() else None
+            fault = "float64, or a width that is no multiple of 8 up to 512"
+            _pass_on(MULTIPLICATION.name, fault, library is not None)
+            if library is not None:
+                return library(*positional, **named)
+        incoming = api.is_incoming(given["direction"], None)
+        return dispatch.apply(
+            MULTIPLICATION,
+            x,
+            mask,
+            weights,
+            given["eps"],
+            is_transposed=incoming,
+            is_unlimited=True,
         )
-    if precision is not None:
-        raise ValueError(
-            f"precision is {precision!r}, but evoformer's triangle_multiplicative_update follows "
-            "torch's autocast and matmul settings. Pass None, or install cuEquivariance."
-        )
-    x = _normalise(x, norm_in_weight, norm_in_bias, eps)
-    edges = _project(x, p_in_weight, p_in_bias) * _project(x, g_in_weight, g_in_bias).sigmoid()
-    if mask is not None:
-        edges = edges * mask.unsqueeze(-1).to(edges.dtype)
-    update = _normalise(_multiply(edges, direction), norm_out_weight, norm_out_bias, eps)
-    gate = _project(x, g_out_weight, g_out_bias).sigmoid()
-    return _project(update.to(gate.dtype), p_out_weight, p_out_bias) * gate
+
+    return serve
+
+
+triangle_multiplicative_update = multiplication(None)
+
+
+def attention(theirs: Callable[..., Any] | None) -> Callable[..., Any]:
+    """Ours, but for the calls past its limits that `theirs` takes."""
+    if theirs is None:
+        return triangle_attention
+
+    @functools.wraps(triangle_attention)
+    def serve(q: Tensor, *positional: Any, **named: Any) -> Any:
+        is_on_gpu = isinstance(q, Tensor) and q.is_cuda and q.dim() > 0
+        if is_on_gpu and (q.shape[-1] > MAX_WIDTH or q.dtype == torch.float64):
+            _pass_on("triangle_attention", f"float64, or heads wider than {MAX_WIDTH}", True)
+            return theirs(q, *positional, **named)
+        return triangle_attention(q, *positional, **named)
+
+    return serve
+
+
+def _pass_on(function: str, fault: str, to_library: bool) -> None:
+    if not routing.is_compiling():
+        _usage.passed_on[function] += 1
+        where = "cuEquivariance" if to_library else "plain PyTorch"
+        say_once(f"a call of {function} has {fault}, so it runs on {where}")
+
+
+def _library_loads() -> bool:
+    try:
+        import cuequivariance_ops_torch  # type: ignore[import-not-found, unused-ignore]  # noqa: F401
+    except Exception:  # such as a missing libcublas
+        return False
+    return True
 
 
 def mask_to_kv_lengths(mask: Tensor) -> Tensor:
@@ -61,23 +104,3 @@ def mask_to_kv_lengths(mask: Tensor) -> Tensor:
     if (keep[..., 1:] & ~keep[..., :-1]).any():
         raise ValueError("the mask keeps a key after one that it drops. Pass it as the mask.")
     return keep.sum(-1, keepdim=True, dtype=torch.int32)
-
-
-def _multiply(edges: Tensor, direction: str) -> Tensor:
-    if edges.dtype != torch.float16:
-        return torch.einsum(_PRODUCTS[direction], *edges.chunk(2, -1))
-    # A sum over every token can overflow float16.
-    with torch.autocast(edges.device.type, enabled=False):
-        return torch.einsum(_PRODUCTS[direction], *edges.float().chunk(2, -1))
-
-
-def _normalise(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    return functional.layer_norm(x, x.shape[-1:], _like(x, weight), _like(x, bias), eps)
-
-
-def _project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return functional.linear(x, weight.to(x.dtype), _like(x, bias))
-
-
-def _like(x: Tensor, parameter: Tensor | None) -> Tensor | None:
-    return None if parameter is None else parameter.to(x.dtype)

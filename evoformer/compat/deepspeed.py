@@ -10,8 +10,10 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+from evoformer import _usage
 from evoformer.compat import say_once, specs
 
+_OPS = "deepspeed.ops"
 _OP_PACKAGE = "deepspeed.ops.deepspeed4science"
 _OP_MODULE = f"{_OP_PACKAGE}.evoformer_attn"
 _BUILDERS = "deepspeed.ops.op_builder"
@@ -26,12 +28,12 @@ ABSENCE = (
 def find_spec(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
     if name == "deepspeed":
         return None if specs.real(name) else _find_absent_package()
-    if name not in (_OP_PACKAGE, _OP_MODULE, _BUILDERS, _BUILDER_MODULE, "deepspeed.ops"):
+    if name not in (_OP_PACKAGE, _OP_MODULE, _BUILDERS, _BUILDER_MODULE, _OPS):
         return None
     if path:  # a stand-in's is empty
-        change = {_OP_MODULE: _replace_op, _BUILDERS: _replace_builder}.get(name)
+        change = {_OP_MODULE: _replace_op, _BUILDERS: _replace_builder, _OPS: _list_op}.get(name)
         return change and specs.changed(name, path, change)
-    return specs.stand_in(name, None if name == "deepspeed.ops" else _fill_stand_in, ABSENCE)
+    return specs.stand_in(name, _list_op if name == _OPS else _fill_stand_in, ABSENCE)
 
 
 class EvoformerAttnBuilder:
@@ -72,7 +74,13 @@ def _replace_builder(package: ModuleType) -> None:
     _announce()
 
 
+def _list_op(package: ModuleType) -> None:
+    """With no GPU, DeepSpeed leaves the op out of this table, in which callers look it up."""
+    vars(package).setdefault("__compatible_ops__", {})[EvoformerAttnBuilder.NAME] = True
+
+
 def _announce() -> None:
+    _usage.speak_at_exit()
     say_once("replaced DeepSpeed's Evoformer attention")
 
 
@@ -84,8 +92,8 @@ def _find_absent_package() -> ModuleSpec | None:
 
 
 def _adopt_ops(package: ModuleType) -> None:
-    if "deepspeed.ops" in sys.modules:
-        vars(package)["ops"] = sys.modules["deepspeed.ops"]
+    if _OPS in sys.modules:
+        vars(package)["ops"] = sys.modules[_OPS]
 
 
 def _fill_stand_in(module: ModuleType) -> None:

@@ -9,6 +9,7 @@ import math
 import torch
 from torch import Tensor
 
+from evoformer import _usage
 from evoformer._ops.attention import api, passes
 from evoformer._ops.attention.checks import measure
 from evoformer._torch import precision
@@ -36,6 +37,7 @@ def attention(
     if wants_lse:
         _check_shape("lse", lse, (math.prod(batch) * rows, heads, -(-queries // 32) * 32))
     flags = precision.flags(q)
+    _usage.calls["DS4Sci_EvoformerAttention"] += 1
     out, statistics = passes.forward(q, k, v, bias, mask, None, "tokens", flags, wants_lse)
     o.copy_(out)
     if statistics is not None:

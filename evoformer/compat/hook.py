@@ -1,15 +1,17 @@
-"""The import hook. It does nothing until a program asks for one of the libraries."""
+"""The import hook. It does nothing until a program asks for one of the libraries or models."""
 
 import os
 import sys
 
-from evoformer.compat import STARTUP_FOLDER, OwnFinder, requested_libraries, say_once
+from evoformer.compat import STARTUP_FOLDER, OwnFinder, model_of, requested_libraries, say_once
 from evoformer.errors import EvoformerError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Iterable, Sequence
     from importlib.machinery import ModuleSpec
+    from importlib.metadata import Distribution
+    from typing import Any
 
 _LIBRARY_OF_PACKAGE = {
     "deepspeed": "deepspeed",
@@ -37,14 +39,28 @@ class Finder(OwnFinder):
         if name in _CHECK_FOR_CUTLASS and "deepspeed" in self._libraries:
             os.environ.setdefault("CUTLASS_PATH", STARTUP_FOLDER)
         library = _LIBRARY_OF_PACKAGE.get(name.partition(".")[0])
-        if library and self._refusal:
+        model = model_of(name)
+        if (library or model) and self._refusal:
             raise EvoformerError(self._refusal)
+        if model:
+            from evoformer.compat import model_imports
+
+            return model_imports.find_spec(name, path, model, self._libraries)
         if library not in self._libraries:
             return None
         from evoformer.compat import cuequivariance, deepspeed
 
         find = deepspeed.find_spec if library == "deepspeed" else cuequivariance.find_spec
         return find(name, path)
+
+    def find_distributions(self, context: "Any" = None) -> "Iterable[Distribution]":
+        """For version checks. Only by name, so that no list of packages shows a stand-in."""
+        name = (getattr(context, "name", None) or "").lower().replace("-", "_")
+        if name != "cuequivariance_torch" or "cuequivariance" not in self._libraries:
+            return ()
+        from evoformer.compat import cuequivariance
+
+        return cuequivariance.stand_in_distributions()
 
 
 def activate() -> None:

@@ -72,23 +72,30 @@ def torch_json(build: TorchBuild) -> dict[str, Any]:
 
 
 def _gpu_json(gpu: GpuReport) -> dict[str, Any]:
-    checks = [
-        {
-            "op": check.op,
-            "dtype": check.dtype,
-            "ok": check.ok,
-            "error": float(f"{check.error:.3g}") if math.isfinite(check.error) else None,
-            "limit": check.limit,
-        }
-        for check in gpu.checks
-    ]
+    # `checks` has always had one entry for each dtype.
+    worst: dict[str, Check] = {}
+    for check in gpu.checks:
+        other = worst.setdefault(check.dtype, check)
+        if check.error / check.limit > other.error / other.limit:
+            worst[check.dtype] = check
     return {
         "index": gpu.index,
         "name": gpu.name,
         "ok": gpu.ok,
         **describe(gpu.selection),
-        "checks": checks,
+        "checks": list(map(_check_json, worst.values())),
+        "op_checks": list(map(_check_json, gpu.checks)),
         "seconds": round(gpu.seconds, 2),
+    }
+
+
+def _check_json(check: Check) -> dict[str, Any]:
+    return {
+        "op": check.op,
+        "dtype": check.dtype,
+        "ok": check.ok,
+        "error": float(f"{check.error:.3g}") if math.isfinite(check.error) else None,
+        "limit": check.limit,
     }
 
 

@@ -133,6 +133,12 @@ def device(ordinal: int) -> Device:
         return _devices[ordinal]
 
 
+def in_use() -> list[tuple[str, str]]:
+    """The name and the module of each GPU that has run a pass."""
+    used = [gpu for gpu in _devices.values() if gpu._has_passes]
+    return [(gpu.name, gpu.selection.module.target) for gpu in used if gpu.selection.module]
+
+
 def device_count() -> int:
     with _lock:
         _, launcher = _install()

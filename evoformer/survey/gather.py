@@ -9,7 +9,17 @@ from typing import TextIO
 from evoformer.archs import listings
 from evoformer.archs.gpus import Version
 from evoformer.errors import EvoformerError
-from evoformer.survey import changes, check, health, hostlist, inputs, inventory, slurm, software
+from evoformer.survey import (
+    changes,
+    check,
+    health,
+    hostlist,
+    inputs,
+    inventory,
+    slurm,
+    software,
+    usage,
+)
 from evoformer.survey.inventory import Listed
 from evoformer.survey.model import Survey
 from evoformer.survey.summary import counted
@@ -27,7 +37,10 @@ def gather_nodes(paths: Sequence[str], request: check.Request | None, log: TextI
         )
     now = datetime.now().astimezone().isoformat(sep=" ", timespec="seconds")
     survey = saved[0] if saved else Survey(now, [])
-    if not rows and not saved:
+    is_only_logs = files and all(
+        found.log_lines and not found.has_health for found in files.values()
+    )
+    if not rows and not saved and (request or not is_only_logs):
         rows = slurm.list_rows() if request or not files else _rows_if_any(survey)
     listed = [Listed(node) for node in survey.nodes] or inventory.list_nodes(rows)
 
@@ -41,7 +54,9 @@ def gather_nodes(paths: Sequence[str], request: check.Request | None, log: TextI
         if known and (strangers := hostlist.fold(entry.node.name for entry in listed[known:])):
             survey.notes.append(f"These hosts match no one node of Slurm's: {strangers}.")
     survey.nodes = [entry.node for entry in listed]
-    if not survey.gpu_nodes and not survey.file_problems:
+    if lines := [line for found in files.values() for line in found.log_lines]:
+        survey.usage = usage.add_up(lines)
+    if not (survey.gpu_nodes or survey.file_problems or survey.usage):
         raise EvoformerError(
             "no node has a GPU in its GRES, and no doctor's report shows one. If Slurm does not "
             "manage this site's GPUs, name a file of `evoformer doctor --json` lines."

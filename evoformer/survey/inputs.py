@@ -10,7 +10,7 @@ from typing import Any
 
 from evoformer.archs import listings, pasted
 from evoformer.errors import EvoformerError
-from evoformer.survey import health, records, saved
+from evoformer.survey import health, records, saved, usage
 from evoformer.survey.model import Problem, Survey
 
 MAX_BYTES = 512 << 20
@@ -27,6 +27,7 @@ class Contents:
     reports: list[health.Report] = field(default_factory=list)
     surveys: list[Survey] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
+    log_lines: list[usage.Line] = field(default_factory=list)
     stray_lines: int = 0
     is_from_srun: bool = False
 
@@ -42,6 +43,13 @@ def _take_report(record: dict[str, Any], found: Contents) -> None:
         found.problems.append(_damaged_report(str(record["host"])))
 
 
+def _take_log_line(record: dict[str, Any], found: Contents) -> None:
+    try:
+        found.log_lines.append(usage.read_line(record))
+    except records.MALFORMED:
+        found.stray_lines += 1
+
+
 def _take_error(record: dict[str, Any], found: Contents) -> None:
     cause = f"A command could not do its work: {record['error']}"
     found.problems.append(Problem(True, _RUN_IT_AGAIN, cause))
@@ -50,6 +58,7 @@ def _take_error(record: dict[str, Any], found: Contents) -> None:
 _Record = dict[str, Any]
 # For each kind of JSON record: how to know it, and how to keep it.
 _KINDS: list[tuple[Callable[[_Record], bool], Callable[[_Record, Contents], None]]] = [
+    (usage.is_line, _take_log_line),
     (health.is_report, _take_report),
     (saved.is_survey, lambda record, found: found.surveys.append(saved.read_survey(record))),
     (lambda record: record.keys() == {"error"}, _take_error),
@@ -59,11 +68,11 @@ _KINDS: list[tuple[Callable[[_Record], bool], Callable[[_Record, Contents], None
 def read_file(path: str) -> Contents:
     try:
         found = read_text(_load(path))
-        if not (found.rows or found.surveys or found.has_health):
+        if not (found.rows or found.surveys or found.has_health or found.log_lines):
             raise EvoformerError(
                 "it is not a list of Slurm's nodes with its heading, the output of `evoformer "
-                f"doctor --json` or a saved survey. {listings.SAVE_WITH} Name software after "
-                "--software."
+                f"doctor --json`, a saved survey or an EVOFORMER_LOG. {listings.SAVE_WITH} Name "
+                "software after --software."
             )
     except EvoformerError as error:
         raise EvoformerError(f"{path!r}: {error}") from None

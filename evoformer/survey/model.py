@@ -107,6 +107,19 @@ class Change(NamedTuple):
     where: str
 
 
+class Usage(NamedTuple):
+    """The processes in the logs that are alike in the first four of these."""
+
+    model: str | None
+    partition: str | None
+    gpu: str | None
+    module: str | None
+    jobs: int
+    processes: int
+    idle: int  # those that made no call
+    calls: dict[str, int]
+
+
 @dataclass
 class Survey:
     created: str
@@ -118,6 +131,7 @@ class Survey:
     software_problems: list[Problem] = field(default_factory=list)  # those of no cell
     file_problems: list[Problem] = field(default_factory=list)  # such as a damaged report
     notes: list[str] = field(default_factory=list)
+    usage: list[Usage] = field(default_factory=list)
     compared_with: str | None = None
     changes: list[Change] = field(default_factory=list)
 

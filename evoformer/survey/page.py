@@ -6,7 +6,7 @@ import html
 from collections.abc import Iterable
 
 from evoformer.audit.terminal import printable
-from evoformer.survey import summary
+from evoformer.survey import summary, usage
 from evoformer.survey.model import Cell, Problem, Status, Survey
 from evoformer.survey.problems import NO_CURE, by_cure, short_names
 
@@ -81,6 +81,7 @@ def as_html(survey: Survey, problems: list[Problem]) -> str:
         *(f"<p>{_text(line)}</p>" for line in head if line),
         *_software(survey),
         *_kinds(survey),
+        *_usage(survey),
         *_problems(problems),
         *_changes(survey),
         *(["<h2>Notes</h2>", _list(("", note) for note in notes)] if notes else []),
@@ -132,6 +133,15 @@ def _kinds(survey: Survey) -> Iterable[str]:
         cells = "".join(f"<td>{fact}</td>" for fact in facts)
         yield f'<tr>{cells}<td class="{status}">{health}</td><td>{nodes}</td></tr>'
     yield "</table></div>"
+
+
+def _usage(survey: Survey) -> Iterable[str]:
+    if survey.usage:
+        heading = "".join(f"<th>{name}</th>" for name in usage.HEADING)
+        yield f'<h2>Jobs</h2><div class="scroll"><table><thead><tr>{heading}</tr></thead>'
+        for row in survey.usage:
+            yield f"<tr>{''.join(f'<td>{_text(cell)}</td>' for cell in usage.cells(row))}</tr>"
+        yield "</table></div>"
 
 
 def _problems(problems: list[Problem]) -> Iterable[str]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from evoformer.archs import gres
 from evoformer.archs.drivers import driver_mismatch
 from evoformer.archs.gpus import Version
-from evoformer.survey import hostlist
+from evoformer.survey import hostlist, usage
 from evoformer.survey.model import Health, Node, Problem, Survey, group_alike
 
 # The doctor's and the audit's messages give a cause, and then a cure that starts with a verb.
@@ -46,6 +46,7 @@ def find_problems(survey: Survey) -> list[Problem]:
         problem._replace(where=_join([hostlist.fold(these), *partitions[problem]]))
         for problem, these in names.items()
     ]
+    problems += usage.find_idle(survey.usage)
     torches = dict.fromkeys(node.torch for node in alike)
     for capability in survey.added_gpus:
         for torch in torches or [None]:

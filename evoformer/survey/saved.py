@@ -4,7 +4,7 @@ from typing import Any
 
 from evoformer.doctor.report import torch_json
 from evoformer.errors import EvoformerError
-from evoformer.survey import hostlist, records
+from evoformer.survey import hostlist, records, usage
 from evoformer.survey.model import (
     Cell,
     Gap,
@@ -37,6 +37,7 @@ def as_json(survey: Survey, problems: list[Problem]) -> dict[str, Any]:
         "software_problems": [problem._asdict() for problem in survey.software_problems],
         "file_problems": [problem._asdict() for problem in survey.file_problems],
         "notes": survey.notes,
+        "usage": [row._asdict() for row in survey.usage],
         "compared_with": survey.compared_with,
         "changes": [change._asdict() for change in survey.changes],
     }
@@ -69,6 +70,7 @@ def read_survey(record: dict[str, Any]) -> Survey:
             list(map(_read_problem, record["software_problems"])),
             list(map(_read_problem, record["file_problems"])),
             list(strings(record["notes"])),
+            list(map(usage.read_row, record.get("usage", []))),
         )
     except records.MALFORMED as error:
         raise EvoformerError(

@@ -49,6 +49,8 @@ def list_kinds(survey: Survey) -> list[Kind]:
 
 def describe_cluster(survey: Survey) -> str:
     nodes = survey.gpu_nodes
+    if survey.usage and not nodes:
+        return f"The logs hold {counted(sum(row.processes for row in survey.usage), 'line')}."
     partitions = {partition for node in nodes for partition in node.partitions}
     within = f" in {counted(len(partitions), 'partition')}" if partitions else ""
     named = [node for node in nodes if node.name]

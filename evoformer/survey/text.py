@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from evoformer._table import format_table
 from evoformer.audit.terminal import printable
-from evoformer.survey import summary
+from evoformer.survey import summary, usage
 from evoformer.survey.model import Problem, Survey
 from evoformer.survey.problems import NO_CURE, by_cure
 
@@ -30,6 +30,7 @@ def as_text(survey: Survey, problems: list[Problem], details: bool) -> str:
     notes = [layout.wrap("Note: ", note, 200) for note in summary.list_notes(survey)]
     sections = [
         layout.kinds(survey),
+        layout.usage(survey),
         layout.problems(problems),
         layout.changes(survey),
         _Section([], notes, "note"),
@@ -76,7 +77,12 @@ class _Layout:
         items = [
             [line[:-1] + self._cut(row[-1], room)] for line, row in zip(lines, rows, strict=True)
         ]
-        return _Section([heading], items, "kind")
+        return _Section([heading] if rows or not survey.usage else [], items, "kind")
+
+    def usage(self, survey: Survey) -> _Section:
+        rows = [[self._cut(cell, 24) for cell in usage.cells(row)] for row in survey.usage]
+        heading, *lines = format_table(usage.HEADING, rows).split("\n")
+        return _Section([heading] if rows else [], [[line] for line in lines], "row")
 
     def problems(self, problems: list[Problem]) -> _Section:
         items = []

@@ -3,7 +3,8 @@
 import shutil
 from pathlib import Path
 
-from evoformer._ops.registry import DEFINING_FILES
+from evoformer._ops.registry import DEFINING_FILES, ops
+from evoformer.archs.families import FAMILIES
 from evoformer.build.pipeline import build_native
 from evoformer.runtime.manifest import packaged_native_dir
 
@@ -55,6 +56,27 @@ EVO_API int evo_facts_attention() { return 0; }
         for folder in ("warp_mma", "sm90")
     },
 }
+
+
+def _hollow(op):
+    """The files of any other op, with each kernel that one of its units should hold."""
+    entries = (
+        f"EVO_API int evo_{kind}_{op.name}() {{ return 0; }}\n" for kind in ("plan", "facts")
+    )
+    files = {f"ops/{op.name}/host/op.cpp": '#include "include/evoformer.h"\n' + "".join(entries)}
+    units = dict.fromkeys(unit for family in FAMILIES.values() for unit in op.units(family))
+    for number, unit in enumerate(units, 1):
+        kernels = "".join(
+            f'extern "C" __device__ const unsigned {kernel}_shared_bytes = 0;\n'
+            f'extern "C" __global__ void {kernel}(int* out) {{ *out = 1; }}\n'
+            for kernel in unit.kernels
+        )
+        text = f"#define {unit.name} {number}\n#if EVO_UNIT == {number}\n{kernels}#endif\n"
+        files[unit.source] = files.get(unit.source, "") + text
+    return files
+
+
+FILES |= {name: text for op in ops()[1:] for name, text in _hollow(op).items()}
 
 
 def write_tiny_tree(root: Path) -> Path:

@@ -8,8 +8,6 @@ import sys
 import pytest
 
 from evoformer._binary.elf import Elf
-from evoformer._ops import registry
-from evoformer._ops.op import UnitSource
 from evoformer.cli import main
 from tests.audit.made_up import wheel
 from tests.audit.outcome import Outcome
@@ -108,15 +106,15 @@ def test_a_wheel_is_audited_for_the_cpu_of_its_tag(native, tmp_path, tag, cpu, s
 
 
 def test_a_unit_added_since_is_asked_only_of_this_version(native, verdicts, monkeypatch):
-    added = UnitSource("transition", "ops/transition/kernels.cu", ("evoformer_transition",))
-    monkeypatch.setitem(registry.UNITS, "sm70", [*registry.UNITS["sm70"], added])
+    """The stored modules are from before the pair layers."""
     assert [status for status, _ in verdicts()] == [0, 0]
 
     copy_table_of_units(native.parent)
     monkeypatch.setattr("evoformer.audit.contents.packaged_native_dir", lambda: native)
-    assert Outcome(native.parent).finding("damaged")["message"].startswith("sm_70: it lacks tran")
+    findings = [found for found in Outcome(native.parent).findings if found["rule"] == "damaged"]
+    assert any(found["message"].startswith("sm_70: it lacks pair_layers") for found in findings)
     status, output = verdicts()[0]
-    assert status == 1 and "it lacks transition" in output
+    assert status == 1 and "it lacks pair_layers" in output
 
 
 @pytest.mark.parametrize("name", ["sm_70/staging.cubin", "libevoformer.so", "manifest.json"])

@@ -9,8 +9,8 @@ import sys
 import pytest
 import torch
 
-from evoformer._ops.attention import gpu as on_gpu
-from evoformer._ops.attention import self_check
+from evoformer._ops.attention import passes, self_check
+from evoformer._ops.registry import UNITS
 from evoformer.archs.gpus import Version
 from evoformer.cli import main
 from evoformer.doctor import checks, node, torch_builds
@@ -69,6 +69,8 @@ def test_a_sound_node_runs_both_passes_in_each_dtype(use_torch, doctor):
     assert gpu["passed_over"]["sm_70"] == "is for 7.x GPUs"
     assert [check["dtype"] for check in gpu["checks"]] == ["float16", "bfloat16", "float32", "tf32"]
     assert all(0 < check["error"] < check["limit"] for check in gpu["checks"])
+    assert [check["op"] for check in gpu["op_checks"]] == ["attention"] * 4 + ["pair_layers"] * 4
+    assert {k for unit in UNITS["sm80"] for k in unit.kernels if "pair_layers" in k} <= launched
     for element in "f16", "bf16", "f32", "tf32":
         for step in "forward", "backward_keys":
             assert f"evoformer_{step}_{element}_d32" in launched
@@ -83,22 +85,23 @@ def test_the_text_explains_the_choice_and_warns_of_ptx(use_torch, capsys, monkey
     output = capsys.readouterr()
     assert "Loads compute_80 (PTX)" in output.out
     assert "sm_80 is ruled out by EVOFORMER_TARGET" in output.out
-    assert output.out.count(" passed") == 5
+    assert output.out.count(" passed") == 9
     assert "the driver must compile" in output.err
 
 
 @pytest.mark.emulated
 @pytest.mark.parametrize(("index", "name", "value"), [(1, "dk", math.nan), (3, "dbias", 9)])
 def test_one_wrong_element_is_found(use_torch, doctor, monkeypatch, index, name, value):
-    backward = on_gpu.backward
+    backward = passes.backward
 
     def spoil(*arguments):
         gradients = backward(*arguments)
-        if gradients[0].dtype == torch.bfloat16:
+        # The attention layer gives the memory for its gradients as one more argument.
+        if gradients[0].dtype == torch.bfloat16 and len(arguments) == 13:
             gradients[index].view(-1)[-1] = value
         return gradients
 
-    monkeypatch.setattr(on_gpu, "backward", spoil)
+    monkeypatch.setattr(passes, "backward", spoil)
     with emulated("sm80"):
         report = doctor()
     assert [check["ok"] for check in report["gpus"][0]["checks"]] == [True, False, True, True]

@@ -31,14 +31,18 @@ def compare(site, layer, inputs, options, route, dtype, *, weights=None, passes=
 
     def run(dtype, **route):
         with torch.set_grad_enabled(passes[1] > 0):
-            return _results(layer, inputs, options | route, dtype, weights)
+            return results_of(layer, inputs, options | route, dtype, weights)
 
     truth = run(F32)
     plain = None if dtype == F32 else run(dtype)
     assert not site.passes, "the plain path went through evoformer"
     got = run(dtype, **route)
     assert (site.passes["forward"], site.passes["backward"]) == passes, dict(site.passes)
+    assert_as_accurate(got, truth, plain)
 
+
+def assert_as_accurate(got, truth, plain):
+    """`plain` is None in float32."""
     assert got.keys() == truth.keys()
     errors = {name: _error(got[name], truth[name]) for name in truth}
     limits = {n: 2 * _error(plain[n], truth[n]) if plain else FLOAT32_LIMIT for n in truth}
@@ -47,7 +51,7 @@ def compare(site, layer, inputs, options, route, dtype, *, weights=None, passes=
     assert not wrong, "; ".join(wrong)
 
 
-def _results(layer, inputs, options, dtype, weights):
+def results_of(layer, inputs, options, dtype, weights):
     leaves = [tensor.clone().requires_grad_(torch.is_grad_enabled()) for tensor in inputs]
     with torch.autocast(inputs[0].device.type, BF16, enabled=dtype == BF16):
         outputs = layer(*leaves, **options)

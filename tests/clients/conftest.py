@@ -11,7 +11,7 @@ from evoformer._torch import plans
 from evoformer.compat import hook, specs
 from evoformer.runtime.abi import Flag
 from evoformer.runtime.passes import Pass
-from tests.ops.conftest import one_family  # noqa: F401
+from tests.ops.conftest import fast_backend, one_family  # noqa: F401
 
 BACKWARD = int(Flag.BACKWARD)
 
@@ -31,7 +31,7 @@ def real_deepspeed():
 
 
 class Site:
-    """Where a test runs, and how many of evoformer's passes have run there."""
+    """Where a test runs, and how many of attention's passes have run there."""
 
     def __init__(self, backend):
         self.backend = backend
@@ -59,7 +59,8 @@ def site(one_family, monkeypatch):  # noqa: F811
         function = getattr(owner, name)
 
         def counted(*arguments):
-            site.passes[kind_of(arguments)] += 1
+            if kind := kind_of(arguments):
+                site.passes[kind] += 1
             return function(*arguments)
 
         monkeypatch.setattr(owner, name, counted)
@@ -69,5 +70,14 @@ def site(one_family, monkeypatch):  # noqa: F811
         count(cpu, "backward", lambda _: "backward")
     else:
         monkeypatch.setattr(plans, "cache", {})  # a plan keeps the `run` that it was made with
-        count(Pass, "run", lambda call: ("forward", "backward")[call[0].problem.flags & BACKWARD])
+        count(Pass, "run", lambda call: _direction(call[0].problem))
     return site
+
+
+@pytest.fixture
+def fast_site(fast_backend):  # noqa: F811
+    return Site(fast_backend)
+
+
+def _direction(problem):
+    return problem.op == "attention" and ("forward", "backward")[problem.flags & BACKWARD]

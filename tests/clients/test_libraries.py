@@ -1,5 +1,7 @@
 """The real DeepSpeed, with no CUTLASS, and the real cuEquivariance's Python package."""
 
+import inspect
+
 import pytest
 import torch
 
@@ -54,6 +56,7 @@ def test_the_rest_of_deepspeed_is_its_own(op_module):
 
     assert EvoformerAttnBuilder().is_compatible()
     assert EvoformerAttnBuilder().load().__name__.startswith("evoformer.")
+    assert deepspeed.ops.__compatible_ops__[EvoformerAttnBuilder.NAME]
     assert FusedAdamBuilder.load.__module__.startswith("deepspeed.")
     assert not deepspeed.comm.comm.is_initialized()
     assert op_module.__spec__.loader.get_source(op_module.__name__)
@@ -65,7 +68,8 @@ def test_the_rest_of_cuequivariance_is_its_own():
     import cuequivariance_torch
     from cuequivariance_torch.primitives import triangle
 
-    assert cuequivariance_torch.triangle_attention is evoformer.triangle_attention
-    assert triangle.triangle_attention is evoformer.triangle_attention
+    for module in cuequivariance_torch, triangle:
+        for name in "triangle_attention", "triangle_multiplicative_update":
+            assert inspect.unwrap(getattr(module, name)) is getattr(evoformer, name)
     assert triangle.attention_pair_bias.__module__ == triangle.__name__
     assert cuequivariance_torch.Linear.__module__.startswith("cuequivariance_torch.")

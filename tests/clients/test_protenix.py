@@ -4,7 +4,6 @@ import os
 
 import pytest
 
-from evoformer.compat import cuequivariance
 from tests.clients.compare import compare, each_precision
 from tests.ops.common import BF16, F32, label
 
@@ -47,8 +46,6 @@ def test_chunked_inference(site, layers, library):
 @each_precision
 @pytest.mark.parametrize("direction", ["Outgoing", "Incoming"])
 def test_triangle_multiplication(site, layers, direction, dtype):
-    if cuequivariance.has_own_kernels():
-        pytest.skip("cuEquivariance keeps this op where it is installed")
     mask = site.pair_padding(1)[0]
     layer = getattr(layers, f"TriangleMultiplication{direction}")(32, 32)
     route = {"triangle_multiplicative": "cuequivariance"}

@@ -17,10 +17,12 @@ PACKAGE = Path(evoformer.__file__).parent
 # Lets a Python with no torch import the ops' names, in milliseconds.
 _HOLLOW_OPS = {
     "_ops/api.py": "def attention(): ...\ndef triangle_attention(): ...\n"
-    "def DS4Sci_EvoformerAttention(): ...",
+    "def DS4Sci_EvoformerAttention(): ...\n"
+    "def transition(): ...\ndef triangle_self_attention(): ...\n"
+    "def triangle_multiplicative_update(): ...",
     "compat/deepspeed_ops.py": "class EvoformerFusedAttention: ...",
     "compat/cuequivariance_ops.py": "def mask_to_kv_lengths(): ...\n"
-    "def triangle_multiplicative_update(): ...",
+    "def serve(): ...\nattention = multiplication = lambda theirs: serve",
 }
 
 

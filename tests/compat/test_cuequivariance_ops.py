@@ -1,13 +1,22 @@
-"""The plain-PyTorch ops. tests/clients also holds the multiplication to Boltz's and Protenix's."""
+"""The route takes widths and dtypes that the kernels do not. tests/clients has the models."""
 
 import itertools
 
 import pytest
 import torch
 
-from evoformer.compat.cuequivariance_ops import mask_to_kv_lengths, triangle_multiplicative_update
+from evoformer._ops.pair_layers import passes
+from evoformer.compat import cuequivariance_ops
+from evoformer.compat.cuequivariance_ops import (
+    mask_to_kv_lengths,
+    multiplication,
+    triangle_multiplicative_update,
+)
 from tests.ops.attention.cases import spans
 from tests.ops.common import BF16, F16, F64, label, normal
+from tests.ops.conftest import cuda, one_family  # noqa: F401
+from tests.ops.pair_layers.cases import draw
+from tests.ops.pair_layers.reference import check
 
 TOKENS, CHANNELS, HIDDEN = 5, 6, 4
 
@@ -77,6 +86,36 @@ def test_bad_multiplications_are_named(change, words):
     arguments = {"x": torch.zeros(2, 2, CHANNELS), **parameters()}
     with pytest.raises(ValueError, match=words):
         triangle_multiplicative_update(**arguments | change)
+
+
+def test_the_kernels_serve_what_they_can(one_family, monkeypatch):  # noqa: F811
+    if one_family.name != "cpu":
+        monkeypatch.delattr(passes, "TorchStages")
+    serve = multiplication(theirs=lambda *_, **__: pytest.fail("the library was called"))
+
+    def call(case, x, weights):
+        return serve(x, "incoming", case.mask, *weights.values(), case.eps)
+
+    check(one_family, draw("incoming"), call)
+
+
+@pytest.mark.parametrize("change", [{"precision": "tf32"}, {"p_in_weight": None}, {"new": 1}])
+def test_the_library_keeps_the_calls_that_only_it_takes(change):
+    case = draw("outgoing")
+    serve = multiplication(theirs=lambda x, **arguments: arguments)
+    assert serve(case.x, **case.weights | change) == case.weights | change
+
+
+def test_past_the_limits_on_a_gpu_the_route_says_where_a_call_went(cuda, capsys, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(cuequivariance_ops, "_library_loads", lambda: True)
+    x, p = normal((TOKENS, TOKENS, CHANNELS), F64), parameters()
+    on_gpu = {name: t.cuda() for name, t in p.items()}
+    got = triangle_multiplicative_update(x.cuda(), **on_gpu)
+    torch.testing.assert_close(got.cpu(), triangle_multiplicative_update(x, **p))
+    assert multiplication(lambda *_, **__: "theirs")(x.cuda(), **on_gpu) == "theirs"
+    assert cuequivariance_ops.attention(lambda *_: "theirs")(x.cuda(), x, x, x) == "theirs"
+    said = capsys.readouterr().err
+    assert "runs on plain PyTorch" in said and "runs on cuEquivariance" in said
 
 
 def test_lengths_of_a_mask():

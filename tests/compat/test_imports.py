@@ -60,16 +60,15 @@ def contents(folder):
     [
         (None, "deepspeed cuequivariance_torch cuequivariance_torch"),
         ("deepspeed", "evoformer cuequivariance_torch cuequivariance_torch"),
-        ("cuequivariance", "deepspeed evoformer cuequivariance_torch"),
-        ("deepspeed,cuequivariance", "evoformer evoformer cuequivariance_torch"),
+        ("cuequivariance", "deepspeed evoformer evoformer"),
+        ("deepspeed,cuequivariance", "evoformer evoformer evoformer"),
     ],
 )
 def test_only_the_named_ops_change_and_no_file_does(installed, value, owners):
     before = contents(write(installed.site_packages, DEEPSPEED | CUEQUIVARIANCE | ITS_KERNELS))
     result = installed.run(OWNERS, value)
     assert result.stdout.split() == owners.split()
-    assert len(result.stderr.splitlines()) == owners.count("evoformer")
-    assert "PyTorch" not in result.stderr
+    assert len(result.stderr.splitlines()) == (len(value.split(",")) if value else 0)
     assert contents(installed.site_packages) == before
 
 
@@ -78,7 +77,7 @@ def test_without_its_kernels_multiplication_is_served_and_announced(installed, p
     write(installed.site_packages, present)
     result = installed.run(OWNERS)
     assert result.stdout.split() == ["evoformer"] * 3
-    assert result.stderr.count("triangle_multiplicative_update is plain PyTorch") == 1
+    assert result.stderr.count("triangle_attention and triangle_multiplicative_update") == 1
 
 
 @pytest.mark.parametrize("present", [{}, DEEPSPEED], ids=["absent", "installed"])
@@ -89,6 +88,8 @@ def test_the_builder_and_the_class(installed, present):
         from deepspeed.ops.deepspeed4science.evoformer_attn import EvoformerFusedAttention
         assert EvoformerAttnBuilder().is_compatible()
         assert EvoformerAttnBuilder().load(False).__name__ == "evoformer.compat.deepspeed_ops"
+        from deepspeed.ops import __compatible_ops__
+        assert __compatible_ops__[EvoformerAttnBuilder.NAME]
         print(EvoformerFusedAttention.__module__)
     """
     assert installed.run(code).stdout == "evoformer.compat.deepspeed_ops\n"
@@ -146,6 +147,15 @@ def test_a_probe_for_cuequivariance_can_go_on_as_openfold_does(installed, presen
         print(CUEQ_TRIATTN_FALLBACK_THRESHOLD)
     """
     assert installed.run(code).stdout == f"{threshold}\n"
+
+
+def test_a_version_check_on_the_stand_in(installed):
+    code = """
+        import importlib.metadata as metadata, cuequivariance_torch
+        print(cuequivariance_torch.__version__, metadata.version("cuequivariance-torch"))
+        assert not any("cueq" in found.name for found in metadata.distributions())
+    """
+    assert installed.run(code).stdout.split() == ["0.14.0+evoformer"] * 2
 
 
 def test_a_stand_in_explains_what_it_lacks(installed):

@@ -33,7 +33,16 @@ def run(bare):
 )
 def test_each_kind_of_program_gets_its_own_arguments(run, words):
     seen = json.loads(run(*words.split(), *AWKWARD).stdout)
-    assert seen == ["__main__", "deepspeed,cuequivariance", *AWKWARD]
+    assert seen == ["__main__", "deepspeed,cuequivariance,layers", *AWKWARD]
+
+
+@pytest.mark.parametrize("flags", ["-I", "-u -sE", "-S", "-u"])
+@pytest.mark.parametrize("in_script", [False, True])
+def test_a_python_that_would_skip_the_hook_is_named(run, bare, flags, in_script):
+    script = write(bare.folder, {"tool": f"#!/usr/bin/env -S {bare.python} {flags}"}) / "tool"
+    script.chmod(0o755)
+    said = run(*([script] if in_script else [bare.python, *flags.split(), "-c", "", "-I"])).stderr
+    assert ("nothing will be replaced" in said) == (flags != "-u")
 
 
 def test_the_variable_narrows_it(run):
@@ -55,7 +64,7 @@ def test_the_program_keeps_its_path_its_status_and_its_signals(run):
         (["gone.py"], {}, "neither a command"),
         (["notes.txt"], {}, "not an executable"),
         (["./lost"], {}, "check its #! line"),
-        (["program.py"], {"EVOFORMER_REPLACE": "triton"}, "'triton' is not a library"),
+        (["program.py"], {"EVOFORMER_REPLACE": "triton"}, "'triton' is not something"),
     ],
 )
 def test_bad_input_is_named(run, words, variables, cause):

@@ -74,7 +74,7 @@ def test_spellings(installed, value):
 def test_a_misspelt_library_stops_only_the_programs_that_it_concerns(python):
     other = python.run("print('ran')", "deepsped")
     assert other.stdout == "ran\n"
-    assert other.stderr.count("'deepsped' is not a library") == 1
+    assert other.stderr.count("'deepsped' is not something") == 1
     probe = "try: import deepspeed\nexcept ImportError: pass"
     assert "EvoformerError: EVOFORMER_REPLACE" in python.run(probe, "deepsped", status=1).stderr
 
@@ -123,7 +123,7 @@ def test_the_status_says_what_is_replaced(python):
     report = json.loads(python.run(REPORT).stdout)
     assert report["problem"] is None
     assert "pip install deepspeed" in report["libraries"]["deepspeed"]
-    assert "plain PyTorch" in report["libraries"]["cuequivariance"]
+    assert "triangle_multiplicative_update" in report["libraries"]["cuequivariance"]
 
 
 @pytest.mark.parametrize("fault", ["no folder", "hidden folder", "misspelt"])

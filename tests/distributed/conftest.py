@@ -1,4 +1,4 @@
-"""Two gloo ranks that stay up for all of these tests, since each takes seconds to start."""
+"""Gloo ranks that stay up for all of these tests, since each takes seconds to start."""
 
 import datetime
 import multiprocessing.connection
@@ -11,10 +11,10 @@ import torch.distributed as dist
 PATIENCE_SECONDS = 300
 
 
-def _serve(rank, store, pipe):
+def _serve(rank, count, store, pipe):
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=PATIENCE_SECONDS)
-    dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=rank)
+    dist.init_process_group("gloo", f"file://{store}", timeout, world_size=count, rank=rank)
     while True:
         function, arguments = pipe.recv()
         try:
@@ -25,12 +25,12 @@ def _serve(rank, store, pipe):
 
 
 class Ranks:
-    def __init__(self, folders):
-        self._folders = folders
+    def __init__(self, folders, count=2):
+        self._folders, self.count = folders, count
         self._workers = {}
 
     def run(self, function, *arguments):
-        """A failure may leave the other rank waiting, so both are then started afresh."""
+        """A failure may leave the other ranks waiting, so all are then started afresh."""
         self._workers = self._workers or self._start()
         waiting = set(self._workers)
         try:
@@ -56,9 +56,11 @@ class Ranks:
         context = multiprocessing.get_context("spawn")
         store = self._folders.mktemp("ranks") / "store"
         workers = {}
-        for rank in range(2):
+        for rank in range(self.count):
             ours, theirs = context.Pipe()
-            workers[ours] = context.Process(target=_serve, args=(rank, store, theirs), daemon=True)
+            workers[ours] = context.Process(
+                target=_serve, args=(rank, self.count, store, theirs), daemon=True
+            )
             workers[ours].start()
         return workers
 

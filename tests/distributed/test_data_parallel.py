@@ -16,12 +16,16 @@ from torch.utils.checkpoint import checkpoint
 
 import evoformer
 from tests.ops.attention.reference import plain
-from tests.ops.common import normal
+from tests.ops.common import F64, normal
+from tests.ops.pair_layers import cases
+from tests.ops.pair_layers import reference as layers
+from tests.ops.pair_layers.cases import ONE_OF_EACH, draw
 
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 TOKENS = 6
+LAYERS = [layers.in_float64(draw(layer, TOKENS, 8, 8, residual=True)) for layer in ONE_OF_EACH]
 
 
 class Block(nn.Module):
@@ -30,10 +34,18 @@ class Block(nn.Module):
         self.project = nn.Linear(8, 3 * 2 * 4, bias=False)
         # It reaches the op as it is, so the op saves memory that FSDP frees and fills again.
         self.bias = nn.Parameter(torch.randn(2, TOKENS, TOKENS))
+        self.layers = nn.ModuleList(
+            nn.ParameterDict({name: weight.clone() for name, weight in case.weights.items()})
+            for case in LAYERS
+        )
 
     def forward(self, pair, attend):
         q, k, v = self.project(pair).unflatten(-1, (3, 2, 4)).unbind(-3)
-        return pair + attend(q, k, v, self.bias, None, None).flatten(-2)
+        pair = pair + attend(q, k, v, self.bias, None, None).flatten(-2)
+        call = layers.plain if attend is plain else cases.ours
+        for case, weights in zip(LAYERS, self.layers, strict=True):
+            pair = call(case, pair, dict(weights.items()))
+        return pair
 
 
 class Model(nn.Module):
@@ -48,7 +60,8 @@ class Model(nn.Module):
 
 def _check(wrapper):
     torch.manual_seed(0)
-    model, pairs = Model(), normal((2, TOKENS, TOKENS, 8))
+    # In float64, so that the rounding of eight layers cannot hide a fault.
+    model, pairs = Model().double(), normal((2, TOKENS, TOKENS, 8), F64)
     alone = copy.deepcopy(model)
     alone(pairs, plain).backward()
 

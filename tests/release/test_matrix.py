@@ -107,6 +107,7 @@ def test_each_toolchain_has_an_easyconfig_that_builds_the_sdist():
 @pytest.mark.parametrize("path", EASYCONFIGS, ids=lambda path: path.stem)
 def test_an_easyconfig_checks_the_sites_gpus_and_never_asks_pypi(path):
     settings = read_easyconfig(path.read_text())
+    assert settings["modextrapaths"]["PYTHONPATH"].endswith("/evoformer/_startup")
     assert settings["version"] == project_version()
     assert path.name.startswith(f"evoformer-{project_version()}-foss-")
     assert settings["source_urls"] == []

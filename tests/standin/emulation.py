@@ -81,10 +81,13 @@ def _execute(launch, argument):
 
 
 def _extents(problem, addresses):
-    """The (begin, end, writable) of each operand. Dense results are poisoned on the way."""
+    """The (begin, end, writable) of each operand.
+
+    Dense results are poisoned on the way, unless they take an input's place.
+    """
     for name, address in zip(problem.operands, addresses, strict=True):
         if address:
             extent = problem.extent(name)
-            if extent.is_result and extent.is_dense:
+            if extent.is_result and extent.is_dense and addresses.count(address) == 1:
                 ctypes.memset(address, _POISON, extent.bytes)
             yield address, address + extent.bytes, extent.is_result

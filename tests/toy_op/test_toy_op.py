@@ -73,7 +73,7 @@ def test_a_toy_op_is_built_audited_launched_emulated_and_checked_by_the_doctor(t
     assert found["emulate"] == [[1, 4, 9], [2, -4, 6], launched]
     report = found["call_the_doctor"]
     assert report["problems"] == []
-    passed = [check["op"] for check in report["gpus"][0]["checks"] if check["ok"]]
+    passed = [check["op"] for check in report["gpus"][0]["op_checks"] if check["ok"]]
     assert (passed.count("square"), passed.count("attention")) == (4, 4)
 
     # The read-back covers the new kernels too.

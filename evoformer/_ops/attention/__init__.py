@@ -1,6 +1,6 @@
 """Attention with a mask and a pair bias. abi, units, geometry and plan are free of torch.
 
-api -> dispatch -> eager or traced -> passes -> gpu or cpu
+api -> dispatch -> eager or traced -> passes -> plan, or else cpu
 DTensors go from dispatch through sharded to traced.
 """
 

@@ -11,7 +11,7 @@ from evoformer._ops.attention.checks import FLOATS, measure
 from evoformer._ops.attention.dispatch import attend
 from evoformer._ops.attention.geometry import Layout, check_broadcast
 
-_MASK_TYPES = (*FLOATS, torch.bool)
+_MASK_TYPES = (torch.bool, *FLOATS)
 _LARGEST_SCALE = 1e38
 
 
@@ -36,6 +36,18 @@ def attention(
     Returns:
         [*, N, Lq, H, D], contiguous, in q's dtype.
     """
+    return _attend_tokens(q, k, v, bias, mask, scale, "attention")
+
+
+def _attend_tokens(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    scale: float | None,
+    function: str,
+) -> Tensor:
     _check_tensors(q, k, v, bias, mask)
     if scale is not None:
         scale = _as_scale(scale)
@@ -47,7 +59,7 @@ def attention(
             )
         if not _is_per_key(mask):
             bias, mask = _fold_mask(q, k, v, bias, mask, "tokens")
-    return attend(q, k, v, bias, mask, scale, "tokens")[0]
+    return attend(q, k, v, bias, mask, scale, "tokens", function)[0]
 
 
 def DS4Sci_EvoformerAttention(
@@ -77,7 +89,8 @@ def DS4Sci_EvoformerAttention(
             f"biases[0] is {mask.dtype}, but it is added to the logits. Pass 0 for a kept key "
             "and -1e9 for a masked one, or give a bool mask to evoformer.attention."
         )
-    return attention(Q, K, V, biases[1] if count > 1 else None, mask)
+    bias = biases[1] if count > 1 else None
+    return _attend_tokens(Q, K, V, bias, mask, None, "DS4Sci_EvoformerAttention")
 
 
 def triangle_attention(
@@ -119,7 +132,9 @@ def triangle_attention(
             mask = mask != 0
         if not _is_per_key(mask):
             mask = _fold_mask(q, k, v, bias, mask, "cuequivariance")[1]
-    out, statistics = attend(q, k, v, bias, mask, scale, "cuequivariance", return_aux)
+    out, statistics = attend(
+        q, k, v, bias, mask, scale, "cuequivariance", "triangle_attention", return_aux
+    )
     if not return_aux:
         return out
     assert statistics is not None

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from evoformer._ops.attention.geometry import Geometry, Layout, check_broadcast, measure_shapes
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 def measure(

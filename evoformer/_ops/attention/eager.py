@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from evoformer._ops.attention import gpu, passes
+from evoformer._ops.attention import passes
 from evoformer._ops.attention.geometry import Layout
 from evoformer._torch import autograd
 
@@ -30,7 +30,7 @@ class EvoformerAttention(torch.autograd.Function):
         out, statistics = passes.forward(q, k, v, bias, mask, scale, layout, flags, True)
         assert statistics is not None
         ctx.save_for_backward(q, k, v, bias, mask, out, statistics)
-        if flags & gpu.EXACT_MAXIMUM:
+        if flags & passes.EXACT_MAXIMUM:
             ctx.mark_non_differentiable(statistics)
             return out, statistics
         return out

@@ -56,11 +56,17 @@ def plan_backward(
     want_dbias: bool,
     want_dmask: bool,
 ) -> Plan:
-    """Its results are dq, dk and dv, then those of dbias and dmask that are wanted."""
+    """Its results are dq, dk and dv, then those of dbias and dmask that are wanted.
+
+    The first three are dense, unless `inputs` describes them.
+    """
     q, bias = inputs["q"], inputs.get("bias")
     _check_limits(q, geometry)
     transposed = has_transposed_results(q.strides, layout)
-    results = {f"d{name}": _dense(inputs[name].shape, q.type, transposed) for name in "qkv"}
+    results = {
+        f"d{name}": inputs.get(f"d{name}") or _dense(inputs[name].shape, q.type, transposed)
+        for name in "qkv"
+    }
     batch, rows, heads, queries, keys, _ = geometry
     per_row = _bias_varies_by_row(bias, has_gradient=want_dbias)
     needs_sums = want_dmask

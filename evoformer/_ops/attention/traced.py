@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from evoformer._ops.attention import gpu, passes
+from evoformer import _usage
+from evoformer._ops.attention import passes
 from evoformer._ops.attention.checks import measure
 from evoformer._ops.attention.geometry import Layout, has_transposed_results
 from evoformer._torch import autograd, precision
@@ -65,7 +66,8 @@ def _attention(
     heads_first: bool,
     exact_maximum: bool,
 ) -> tuple[Tensor, Tensor]:
-    flags = precision.flags(q) | (gpu.EXACT_MAXIMUM if exact_maximum else 0)
+    _usage.calls["attention"] += 1  # a graph does not record which function was called
+    flags = precision.flags(q) | (passes.EXACT_MAXIMUM if exact_maximum else 0)
     out, statistics = passes.forward(q, k, v, bias, mask, scale, _layout(heads_first), flags, True)
     assert statistics is not None
     return out, statistics

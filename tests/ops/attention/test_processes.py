@@ -1,24 +1,10 @@
 """Importing and forking, each in a fresh interpreter."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
-import evoformer
 from tests.ops import sanitize
-
-
-def _python(program):
-    """Runs with the evoformer under test, whether that is installed or a checkout."""
-    home = Path(evoformer.__file__).parents[1]
-    done = subprocess.run(
-        [sys.executable, "-c", program], cwd=home, capture_output=True, text=True, timeout=300
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout.split()
+from tests.ops.common import fresh_python
 
 
 def test_torch_is_imported_only_when_an_op_is_named():
@@ -28,7 +14,7 @@ print("torch" in sys.modules, hasattr(evoformer, "other"), "attention" in dir(ev
 from evoformer import *
 print("torch" in sys.modules, attention.__name__)
 """
-    assert _python(program) == ["False", "False", "True", "True", "attention"]
+    assert fresh_python(program) == ["False", "False", "True", "True", "attention"]
 
 
 @pytest.mark.slow
@@ -39,7 +25,7 @@ import torch, evoformer
 layer = torch.compile(lambda q: evoformer.attention(q, q, q), backend="eager", fullgraph=True)
 print(layer(torch.ones(1, 3, 2, 4)).sum().round().item())
 """
-    assert _python(program) == ["24.0"]
+    assert fresh_python(program) == ["24.0"]
 
 
 @pytest.mark.slow
@@ -54,7 +40,7 @@ if os.fork() == 0:
     os._exit(0)
 raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
 """
-    assert _python(program) == ["192.0"]
+    assert fresh_python(program) == ["192.0"]
 
 
 def test_the_sanitizer_script_runs(capsys):

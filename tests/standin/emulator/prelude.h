@@ -68,6 +68,10 @@ T __ldg(const T* pointer) {
 inline unsigned __float_as_uint(float value) { return emulator::bits_of(value); }
 inline float __uint_as_float(unsigned bits) { return emulator::from_bits(bits); }
 
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
+  return static_cast<unsigned __int128>(a) * b >> 64;
+}
+
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   const unsigned long long bytes = static_cast<unsigned long long>(high) << 32 | low;
   unsigned result = 0;
@@ -87,6 +91,7 @@ auto max(A a, B b) {
 
 inline float fminf(float a, float b) { return min(a, b); }
 inline float fmaxf(float a, float b) { return max(a, b); }
+inline float rsqrtf(float x) { return 1.0f / __builtin_sqrtf(x); }
 inline float fabsf(float x) { return __builtin_fabsf(x); }
 extern "C" float fmaf(float, float, float) noexcept;
 extern "C" float log2f(float) noexcept;

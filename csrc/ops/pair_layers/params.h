@@ -1,0 +1,79 @@
+// What the host code and the kernels of the layers' stages agree on.
+#pragma once
+
+#include "common/scalars.h"
+
+namespace evo::pair_layers {
+
+constexpr int kThreads = 256;
+constexpr int kWarps = kThreads / 32;
+constexpr int kMaxChannels = 512;
+
+// A thread moves this many adjacent elements of a matrix's line at a time.
+constexpr int kVector = 8;
+// In a norm over lines, a thread holds this many vectors of one token.
+constexpr int kNormVectors = 2;
+// In a norm over planes, a thread holds this many channels of this many adjacent tokens.
+constexpr int kPlaneChannels = 8, kPlaneTokens = 4;
+
+struct BlockShape {
+  int threads, resident, shared_bytes;
+};
+
+constexpr int kFloatBytes = sizeof(float);
+constexpr int kPlaneSumBytes = kWarps * 32 * kPlaneTokens * kFloatBytes;
+
+constexpr BlockShape kElementwiseShape{kThreads, 4, 0};
+constexpr BlockShape kNormShape{kThreads, 4, 0};
+constexpr BlockShape kNormBackwardShape{kThreads, 2, 2 * kMaxChannels * kFloatBytes};
+constexpr BlockShape kPlaneNormShape{kThreads, 3, 2 * kPlaneSumBytes};
+constexpr BlockShape kPlaneNormBackwardShape{kThreads, 2, 4 * kPlaneSumBytes};
+
+// With no gate, `none` passes the value on and `relu` clips it. The others are of the gate.
+enum class Activation : int { none, relu, sigmoid, silu };
+
+// Divides by multiplying. It is exact while (dividend + 1) * value is at most 2^64.
+struct Divisor {
+  u64 reciprocal;  // (2^64 - 1) / value
+  u32 value;
+};
+
+// A caller's tensor, [batch, rows, columns, channels], with adjacent channels.
+struct Stream {
+  void* data;
+  i64 batch, row, column;
+};
+
+// An intermediate result, [lines, width]. A line is a token or, in planes, a channel.
+struct Matrix {
+  void* data;
+  i64 pitch;
+};
+
+// host/problem.h says which stage takes which operand. An absent one is null.
+struct Params {
+  Stream x, dout, result;
+  Stream update_mask;   // float32
+  bool masks_channels;  // it has a value for each channel, and not one for the token
+  Matrix value, gate, y, dy, dvalue, dgate;
+  const float *weight, *bias, *gate_bias, *eps_factor;
+  const void* keep;
+  float *dweight, *dbias;
+
+  // Each block's share of dweight, then of dbias: [2 * channels, partial_count].
+  float* partials;
+  int partial_count;
+
+  int lines, width, channels;
+  Divisor vectors;  // in a line
+  // The matrices list the tokens of a grid, which may be larger than the streams.
+  Divisor rows, columns;
+  u32 stream_rows, stream_columns;
+
+  int group_bits;  // a norm spreads a token over 2^group_bits threads
+  Activation activation;
+  bool is_planar;
+  float eps, scale;
+};
+
+}  // namespace evo::pair_layers

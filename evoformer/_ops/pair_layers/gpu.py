@@ -1,0 +1,120 @@
+"""The stages on a GPU: our kernels, and torch's matrix products. stages.Stages documents each."""
+
+import torch
+from torch import Tensor
+
+from evoformer._ops.pair_layers.abi import Problem, Stage
+from evoformer._ops.pair_layers.plan import Grid, Step, plan_step
+from evoformer._ops.pair_layers.stages import Gated, Norm, aligned
+from evoformer._torch import plans
+from evoformer._torch.placement import Place
+from evoformer.archs.gpus import Version
+from evoformer.runtime import devices
+from evoformer.runtime.plan import dense_strides
+
+_FLOAT32 = torch.float32
+_AMPERE = Version(8, 0)
+_WIDENED_PARTS = 16
+_POSITIONS = {name: position for position, name in enumerate(Problem.operands)}
+
+
+class KernelStages:
+    def __init__(self, place: Place, dtype: torch.dtype) -> None:
+        self._ordinal, self._stream, self.allocate = place
+        self.dtype = dtype
+
+    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self.allocate(shape, dense_strides(shape), dtype or self.dtype)
+
+    def vector(self, parameter: Tensor) -> Tensor:
+        return aligned(parameter if parameter.dtype is _FLOAT32 else parameter.float())
+
+    def product(self, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+        return torch.mm(a, b, out=out)
+
+    def add_product(self, total: Tensor, a: Tensor, b: Tensor) -> None:
+        total.addmm_(a, b)
+
+    def batched_product(self, a: Tensor, b: Tensor, out: Tensor, scale: float = 1.0) -> None:
+        if self.dtype is not torch.bfloat16 or devices.device(self._ordinal).capability >= _AMPERE:
+            out.baddbmm_(a, b, beta=0, alpha=scale)
+            return
+        # cuBLAS refuses batches of bfloat16 on Pascal, and before 12.3 on Volta. Up to Turing it
+        # has no tensor cores for them either. A few at a time keep the float32 copies small.
+        for left, right, result in zip(
+            *(t.chunk(_WIDENED_PARTS) for t in (a, b, out)), strict=True
+        ):
+            result.copy_(torch.bmm(left.float(), right.float()).mul_(scale))
+
+    def norm(self, x: Tensor, grid: Grid, norm: Norm, y: Tensor | None = None) -> Tensor:
+        y = self.empty(grid.tokens(), x.shape[-1]) if y is None else y
+        step = Step(Stage.NORM, False, grid, eps=norm.eps)
+        self._launch(step, x=x, y=y, weight=norm.weight, bias=norm.bias)
+        return y
+
+    def norm_backward(
+        self, x: Tensor, grid: Grid, norm: Norm, dy: Tensor, dout: Tensor | None, dx: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        step = Step(Stage.NORM, True, grid, eps=norm.eps)
+        return self._launch_with_sums(step, x.shape[-1], norm, x=x, dy=dy, dout=dout, result=dx)
+
+    def plane_norm(self, planes: Tensor, scale: float, norm: Norm, y: Tensor) -> None:
+        step = Step(Stage.PLANE_NORM, False, is_planar=True, eps=norm.eps, scale=scale)
+        parameters = {"weight": norm.weight, "bias": norm.bias}
+        self._launch(step, value=planes, y=y, eps_factor=norm.eps_factor, **parameters)
+
+    def plane_norm_backward(
+        self, planes: Tensor, scale: float, norm: Norm, dy: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        step = Step(Stage.PLANE_NORM, True, is_planar=True, eps=norm.eps, scale=scale)
+        return self._launch_with_sums(step, len(planes), norm, value=planes, dy=dy, dvalue=dy)
+
+    def gate(self, gated: Gated, y: Tensor) -> None:
+        self._launch_gated(Stage.GATE, False, None, gated, y=y)
+
+    def gate_backward(
+        self, gated: Gated, dy: Tensor, dvalue: Tensor, dgate: Tensor | None, y: Tensor | None
+    ) -> None:
+        self._launch_gated(Stage.GATE, True, None, gated, dy=dy, dvalue=dvalue, dgate=dgate, y=y)
+
+    def finish(self, gated: Gated, grid: Grid, x: Tensor | None, out: Tensor) -> None:
+        self._launch_gated(Stage.FINISH, False, grid, gated, x=x, result=out)
+
+    def finish_backward(self, gated: Gated, grid: Grid, dout: Tensor, dvalue: Tensor) -> None:
+        gradients = {"dout": dout, "dvalue": dvalue, "dgate": gated.gate}
+        self._launch_gated(Stage.FINISH, True, grid, gated, **gradients)
+
+    def _launch_gated(
+        self,
+        stage: Stage,
+        is_backward: bool,
+        grid: Grid | None,
+        gated: Gated,
+        **rest: Tensor | None,
+    ) -> None:
+        step = Step(stage, is_backward, grid, gated.is_planar, gated.activation)
+        masks = {"keep": gated.keep, "update_mask": gated.update_mask}
+        biases = {"bias": gated.bias, "gate_bias": gated.gate_bias}
+        self._launch(step, value=gated.value, gate=gated.gate, **masks, **biases, **rest)
+
+    def _launch_with_sums(
+        self, step: Step, channels: int, norm: Norm, **operands: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        dweight, dbias = self.empty(channels, dtype=_FLOAT32), self.empty(channels, dtype=_FLOAT32)
+        operands |= {"weight": norm.weight, "eps_factor": norm.eps_factor}
+        self._launch(step, dweight=dweight, dbias=dbias, **operands)
+        return dweight, dbias
+
+    def _launch(self, step: Step, **operands: Tensor | None) -> None:
+        addresses = [0] * len(_POSITIONS)
+        layouts = []
+        for name, tensor in operands.items():
+            if tensor is not None:
+                addresses[_POSITIONS[name]] = tensor.data_ptr()
+                layouts.append((name, tensor.shape, tensor.stride(), tensor.dtype))
+        key = plan_step, self._ordinal, step, *layouts
+        plan = plans.cache.get(key)
+        if plan is None:
+            gpu = devices.device(self._ordinal)
+            plan = plans.remember(key, plan_step(gpu, step, plans.describe(**operands)))
+        plan.launch(self._stream, self.allocate, tuple(addresses))

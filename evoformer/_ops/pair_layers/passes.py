@@ -1,0 +1,115 @@
+"""Runs a layer's pass with the stages that suit its tensors. The arguments have been checked."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from evoformer import _usage
+from evoformer._ops.pair_layers import checks
+from evoformer._ops.pair_layers.cpu import TorchStages
+from evoformer._ops.pair_layers.gpu import KernelStages
+from evoformer._ops.pair_layers.layer import Call, Inputs, Layer, Options
+from evoformer._ops.pair_layers.layer_norm import LAYER_NORM
+from evoformer._ops.pair_layers.stages import Stages
+from evoformer._torch import placement
+
+# Blocks of a smaller x would save a few megabytes, and take many times as long to launch.
+SMALLEST_LEAN_IN_PLACE = 2**24
+
+# The products' dtype is already chosen, and autocast must not choose again.
+_without_autocast = torch._C._DisableAutocast
+
+
+def forward(
+    layer: Layer, inputs: Inputs, options: Options, is_saving: bool
+) -> tuple[Tensor, Sequence[Tensor]]:
+    """The output and, if it is saving, what the backward pass needs beside the inputs."""
+    if inputs.x.numel() == 0:
+        return empty_results(layer, inputs, options)
+    call = _call(layer, inputs, options, options.result_dtype(inputs.x))
+    _count(layer, call)
+    with _without_autocast():
+        saved = layer.forward(call, is_saving)
+    assert call.result is not None
+    return call.result, saved
+
+
+def forward_in_place(layer: Layer, inputs: Inputs, options: Options, must_be_lean: bool) -> None:
+    x = inputs.x
+    if x.numel() == 0:
+        return
+    call = _call(layer, inputs, options, x.dtype)
+    _count(layer, call)
+    call.is_lean |= must_be_lean and call.elements >= SMALLEST_LEAN_IN_PLACE
+    if call.x.data_ptr() == x.data_ptr():  # the stream is a view, and not a copy
+        call.result = x
+    with _without_autocast():
+        layer.forward(call, False)
+    assert call.result is not None
+    if call.result is not x:
+        x.copy_(call.result)
+    elif not x.is_inference():
+        # So that a graph which saved x refuses to use it.
+        torch.autograd.graph.increment_version(x)
+
+
+def backward(
+    layer: Layer, options: Options, is_learning: bool, dout: Tensor, *tensors: Any
+) -> tuple[Tensor, ...]:
+    """dx and, if it is learning, the gradient of each weight that is present.
+
+    `tensors` are the inputs, and then what the forward pass saved.
+    """
+    inputs, saved = layer.inputs(tensors), tensors[len(tensors) - layer.saved_count :]
+    x, learned = inputs.x, learned_weights(inputs, is_learning)
+    if x.numel() == 0:
+        return tuple(tensor.new_zeros(tensor.shape) for tensor in (x, *learned.values()))
+    call = _call(layer, inputs, options, x.dtype)
+    with _without_autocast():
+        stream = call.read(dout.to(options.result_dtype(x)))
+        gradients = layer.backward(call, stream, saved, is_learning)
+    assert call.result is not None
+    return call.result, *(_own(gradients[name], w.dtype) for name, w in learned.items())
+
+
+def learned_weights(inputs: Inputs, is_learning: bool) -> dict[str, Tensor]:
+    return {name: w for name, w in inputs.weights.items() if w is not None and is_learning}
+
+
+def spread(inputs: Inputs, gradients: Sequence[Tensor]) -> list[Tensor | None]:
+    """What `backward` returned, with a place for each input."""
+    remaining = iter(gradients[1:])
+    dweights = [None if w is None else next(remaining, None) for w in inputs.weights.values()]
+    return [gradients[0], None, None, *dweights]
+
+
+def empty_results(layer: Layer, inputs: Inputs, options: Options) -> tuple[Tensor, list[Tensor]]:
+    x = inputs.x
+    saved = layer.saved(x.shape, layer.measure(inputs.weights), options.dtype)
+    out = x.new_empty(x.shape, dtype=options.result_dtype(x))
+    return out, [x.new_empty(shape, dtype=dtype) for shape, dtype in saved]
+
+
+def _call(layer: Layer, inputs: Inputs, options: Options, result_dtype: torch.dtype) -> Call:
+    x = inputs.x
+    place, sizes = placement.locate(x), {"C": x.shape[-1], **layer.measure(inputs.weights)}
+    stages: Stages
+    # The public functions refuse a call past the limits. cuEquivariance's route only says so.
+    if place is None or checks.past_limits(x, sizes):
+        stages = TorchStages(x.device, options.dtype)
+    else:
+        stages = KernelStages(place, options.dtype)
+    return Call(layer, stages, inputs, options, result_dtype)
+
+
+def _count(layer: Layer, call: Call) -> None:
+    """Here, so that a compiled graph's calls count too. Plain PyTorch on a GPU is not ours."""
+    if layer is not LAYER_NORM and (isinstance(call.stages, KernelStages) or not call.x.is_cuda):
+        _usage.calls[layer.name] += 1
+
+
+def _own(gradient: Tensor, dtype: torch.dtype) -> Tensor:
+    """Several gradients can be parts of one product, but each needs memory of its own."""
+    return gradient.to(dtype, copy=gradient._is_view())

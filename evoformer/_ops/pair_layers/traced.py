@@ -1,0 +1,86 @@
+"""The custom ops that torch.compile, torch.export and other tracers record. Needs torch 2.4.
+
+Each layer has two. Saved programs depend on their schemas, and so on the order of Layer.axes:
+
+    NAME(x, mask, update_mask, *weights, *options) -> (out, *saved)
+    NAME_backward(dout, x, mask, update_mask, *weights, *saved, *options, learning)
+        -> [dx, *dweights]
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from evoformer._ops.pair_layers import checks, passes
+from evoformer._ops.pair_layers.layer import Layer, Options
+from evoformer._ops.pair_layers.layer_norm import LAYER_NORM
+from evoformer._ops.pair_layers.multiplication import MULTIPLICATION
+from evoformer._ops.pair_layers.self_attention import SELF_ATTENTION
+from evoformer._ops.pair_layers.transition import TRANSITION
+from evoformer._torch import autograd
+
+_OPTIONS = "ScalarType dtype, float eps, bool transposed, bool residual, bool bias_transposed"
+_OPTION_COUNT = len(Options._fields)
+
+
+def apply(layer: Layer, tensors: Sequence[Tensor | None], options: Options) -> Tensor:
+    results = getattr(torch.ops.evoformer, layer.name)(*tensors, *options)
+    out: Tensor = results[0] if layer.saved_count else results
+    return out
+
+
+def _pack(out: Tensor, saved: Sequence[Tensor]) -> Tensor | tuple[Tensor, ...]:
+    return (out, *saved) if saved else out
+
+
+def _register(layer: Layer) -> None:
+    inputs = "Tensor x, " + ", ".join(f"Tensor? {n}" for n in ("mask", "update_mask", *layer.axes))
+    saved = "".join(f"Tensor saved{index}, " for index in range(layer.saved_count))
+    results = "Tensor" + ", Tensor" * layer.saved_count
+    name = f"evoformer::{layer.name}"
+
+    @torch.library.custom_op(name, mutates_args=(), schema=f"({inputs}, {_OPTIONS}) -> ({results})")
+    def forward(*arguments: Any) -> Any:
+        inputs, options = layer.inputs(arguments), Options(*arguments[-_OPTION_COUNT:])
+        checks.measure(layer, inputs)
+        return _pack(*passes.forward(layer, inputs, options, True))
+
+    @forward.register_fake
+    def _(*arguments: Any) -> Any:
+        inputs, options = layer.inputs(arguments), Options(*arguments[-_OPTION_COUNT:])
+        return _pack(*passes.empty_results(layer, inputs, options))
+
+    schema = f"(Tensor dout, {inputs}, {saved}{_OPTIONS}, bool learning) -> Tensor[]"
+
+    @torch.library.custom_op(f"{name}_backward", mutates_args=(), schema=schema)
+    def backward(*arguments: Any) -> Any:
+        tensors, options = arguments[: -_OPTION_COUNT - 1], arguments[-_OPTION_COUNT - 1 : -1]
+        return list(passes.backward(layer, Options(*options), arguments[-1], *tensors))
+
+    @backward.register_fake
+    def _(dout: Tensor, *arguments: Any) -> Any:
+        inputs = layer.inputs(arguments)
+        learned = passes.learned_weights(inputs, arguments[-1]).values()
+        return [tensor.new_empty(tensor.shape) for tensor in (inputs.x, *learned)]
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        saved = output[1:] if layer.saved_count else ()
+        ctx.save_for_backward(*inputs[:-_OPTION_COUNT], *saved)
+        ctx.options = inputs[-_OPTION_COUNT:]
+        ctx.mark_non_differentiable(*saved)
+        ctx.set_materialize_grads(False)  # or each saved tensor would get a gradient of zeros
+
+    def differentiate(ctx: Any, dout: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+        tensors, is_learning = ctx.saved_tensors, any(ctx.needs_input_grad[1:])
+        gradients = backward(dout, *tensors, *ctx.options, is_learning)
+        return *passes.spread(layer.inputs(tensors), gradients), *[None] * _OPTION_COUNT
+
+    forward.register_autograd(differentiate, setup_context=save)
+    backward.register_autograd(partial(autograd.refuse_second_derivative, layer.name))
+
+
+for _layer in MULTIPLICATION, SELF_ATTENTION, TRANSITION, LAYER_NORM:
+    _register(_layer)

@@ -1,0 +1,112 @@
+"""The weights, the mask and the steps that every pass of the multiplication uses."""
+
+import torch
+from torch import Tensor
+
+from evoformer._ops.pair_layers.abi import Activation
+from evoformer._ops.pair_layers.layer import Call
+from evoformer._ops.pair_layers.plan import Grid
+from evoformer._ops.pair_layers.stages import Gated
+
+# cuBLAS is several times slower on planes whose side is not a multiple of 8, and best from 16.
+SIDE_STEP = 16
+# Edges of 16 times this still have a product that fits.
+_LARGEST_FLOAT16_EDGE = 15.0
+
+
+def padded_side(side: int) -> int:
+    return (side + SIDE_STEP - 1) // SIDE_STEP * SIDE_STEP
+
+
+class Triangles:
+    """What both passes start with."""
+
+    def __init__(self, call: Call) -> None:
+        self.call, self.stages = call, call.stages
+        batch, rows, side, channels = call.x.shape
+        self.grid = Grid(batch, padded_side(rows), padded_side(side))
+        self.hidden = call.weight("p_out_weight").shape[1]
+        is_incoming = call.shards.is_transposed if call.shards else call.options.is_transposed
+        self.left, self.right = (1, 0) if is_incoming else (0, 1)
+
+        # For each side, the value's weights and then the gate's.
+        halves = [call.weight(f"{n}_in_weight").reshape(2, self.hidden, channels) for n in "pg"]
+        self.side_weights = torch.cat(halves, 1).to(self.stages.dtype)
+        self.out_weight, self.gate_weight = call.matrix("p_out_weight"), call.matrix("g_out_weight")
+        self.keep, self.norm_out, self.scale = self._keep(rows, side), call.norm("norm_out"), 1.0
+        if self.stages.dtype is torch.float16:
+            # A sum over all tokens can overflow. So the product is stored as a mean, and large
+            # edges shrink with the mask. The norm that follows undoes both.
+            shrink = _shrinkage(call)
+            assert self.keep is not None
+            self.keep.mul_(shrink)
+            self.norm_out, self.scale = self.norm_out._replace(eps_factor=shrink**4), float(side)
+
+    def planes(self) -> Tensor:
+        return self.stages.empty(self.hidden, self.grid.tokens())
+
+    def norm(self) -> Tensor:
+        return self.stages.norm(self.call.x, self.grid, self.call.norm("norm_in"))
+
+    def project(self, side: int, y: Tensor, out: Tensor | None = None) -> tuple[Gated, Tensor]:
+        """One side's edges before their gate, and the matrix that holds the value and the gate."""
+        both = self.stages.product(self.side_weights[side], y.T, out)
+        value, gate = both.chunk(2)
+        bias, gate_bias = (self._half(f"{name}_in_bias", side) for name in "pg")
+        return Gated(value, bias, gate, gate_bias, Activation.SIGMOID, True, self.keep), both
+
+    def edges(self, side: int, y: Tensor) -> tuple[Tensor, Tensor]:
+        """One side's edges, and spare planes that share their allocation."""
+        gated, both = self.project(side, y)
+        edges, spare = both.chunk(2)
+        self.stages.gate(gated, edges)
+        return edges, spare
+
+    def multiply(self, form: str, a: Tensor, b: Tensor, out: Tensor, scale: float = 1.0) -> None:
+        """Channel by channel. `form` is "ab", with "T" after a side that is transposed."""
+
+        def product(a: Tensor, b: Tensor, out: Tensor) -> None:
+            a, b = a.mT if form[1] == "T" else a, b.mT if form[-1] == "T" else b
+            self.stages.batched_product(a, b, out, scale)
+
+        if self.call.shards is None:
+            product(*(planes.view(-1, *self.grid[1:]) for planes in (a, b, out)))
+        else:
+            a, b, out = (planes.view(-1, *self.grid) for planes in (a, b, out))
+            self.call.shards.multiply(a, b, out, product)
+
+    def output(self, value: Tensor, y: Tensor, out: Tensor | None = None) -> Gated:
+        weights = self.call.weights
+        gate = self.stages.product(y, self.gate_weight.T, out)
+        bias, gate_bias, mask = weights["p_out_bias"], weights["g_out_bias"], self.call.update_mask
+        return Gated(value, bias, gate, gate_bias, Activation.SIGMOID, update_mask=mask)
+
+    def _half(self, name: str, side: int) -> Tensor | None:
+        bias = self.call.weights[name]
+        return None if bias is None else bias.chunk(2)[side]
+
+    def _keep(self, rows: int, side: int) -> Tensor | None:
+        """The mask on the grid, which also keeps the padding out of the product."""
+        mask, is_padded = self.call.mask, (rows, side) != self.grid[1:]
+        if mask is None and not is_padded and self.stages.dtype is not torch.float16:
+            return None
+        keep = self.stages.empty(*self.grid)
+        if is_padded:
+            keep.zero_()
+        keep[:, :rows, :side] = 1 if mask is None else mask
+        return keep.view(-1)
+
+
+def _shrinkage(call: Call) -> Tensor:
+    """The power of two, at most 1, that brings the largest edges' usual size within the limit.
+
+    It follows from the weights, and stays on their device, so the host waits for nothing.
+    """
+    norm, weight = call.norm("norm_in"), call.weight("p_in_weight").float()
+    size: Tensor = (weight if norm.weight is None else weight * norm.weight).norm(dim=1)
+    if norm.bias is not None:
+        size += (weight * norm.bias).sum(1).abs()
+    if (bias := call.weights["p_in_bias"]) is not None:
+        size += bias.abs()
+    excess = (size.amax().float() / _LARGEST_FLOAT16_EDGE).clamp(1, 2**14)
+    return excess.log2().ceil().neg().exp2()

@@ -1,0 +1,146 @@
+"""Counts what a process asked of evoformer, and reports it at exit. Free of torch."""
+
+import atexit
+import contextlib
+import fcntl
+import json
+import multiprocessing
+import multiprocessing.util
+import os
+import socket
+import sys
+import time
+from collections import defaultdict
+from datetime import datetime, timezone
+
+from evoformer.runtime import devices
+
+VARIABLE = "EVOFORMER_LOG"
+KEY, FORMAT = "log_format", 1
+
+_JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID")
+_LOCK_TRIES, _LOCK_PAUSE = 20, 0.05
+
+# By public function. Not a Counter, whose items take three times as long to change.
+calls: defaultdict[str, int] = defaultdict(int)
+passed_on: defaultdict[str, int] = defaultdict(int)  # to a library, or to plain PyTorch
+models: dict[str, None] = {}  # those that were imported, in order
+left_alone: dict[str, str] = {}  # the reason, by class
+
+
+class _Exit:
+    """Counting is always on. The line on stderr is only for programs that we were put under."""
+
+    def __init__(self) -> None:
+        self.is_spoken = self.has_layers = self.is_done = False
+        # Now, since the program may change its folder.
+        self.log = os.environ.get(VARIABLE, "").strip()
+        with contextlib.suppress(OSError):
+            self.log = self.log and os.path.abspath(os.path.expanduser(self.log))
+
+    def report(self) -> None:
+        if self.is_done or not (calls or passed_on or models):
+            return
+        self.is_done = True
+        # A data loader's workers import the model too, and rightly make no call.
+        if multiprocessing.parent_process() and not (calls or passed_on):
+            return
+        if self.is_spoken:
+            _say(_describe(self.has_layers))
+        if self.log:
+            try:
+                _append(self.log, json.dumps(_record()) + "\n")
+            except OSError as error:
+                _say(f"cannot add to {VARIABLE}, {self.log!r}: {error.strerror}")
+
+    def start_afresh(self) -> None:
+        calls.clear()
+        passed_on.clear()
+        self.is_done = False
+
+    def report_when_worker_ends(self) -> None:
+        """A forked worker skips atexit."""
+        multiprocessing.util.Finalize(None, self.report, exitpriority=0)
+
+
+_exit = _Exit()
+atexit.register(_exit.report)
+os.register_at_fork(after_in_child=_exit.start_afresh)
+multiprocessing.util.register_after_fork(_exit, _Exit.report_when_worker_ends)
+
+
+def speak_at_exit(has_layers: bool = False) -> None:
+    _exit.is_spoken = True
+    _exit.has_layers |= has_layers
+
+
+def _describe(has_layers: bool) -> str:
+    others = f"; passed on {_listed(passed_on)}" if passed_on else ""
+    if calls:
+        gpu, module = _place()
+        where = f"{gpu} with {module}" if gpu else "the CPU"
+        return f"served {_listed(calls)} on {where}{others}"
+    if left_alone:
+        reason = "Its layers were left alone, for the reasons above."
+    elif has_layers:
+        reason = "It ran no pair layer in this process, or is a version whose layers have moved."
+    else:
+        reason = "It did not choose a replaced library's route. Add layers to EVOFORMER_REPLACE."
+    if not models:
+        return f"served no call{others}"
+    return f"WARNING: {' and '.join(models)} was imported, but no call arrived{others}. {reason}"
+
+
+def _listed(counts: dict[str, int]) -> str:
+    total = sum(counts.values())
+    parts = ", ".join(f"{name} {count:,}" for name, count in sorted(counts.items()))
+    return f"{total:,} call{'s' * (total != 1)} ({parts})"
+
+
+def _place() -> tuple[str | None, str | None]:
+    used = devices.in_use()
+    gpus, modules = (", ".join(sorted({pair[i] for pair in used})) or None for i in (0, 1))
+    return gpus, modules
+
+
+def _record() -> dict[str, object]:
+    """No user, path, argument or size."""
+    gpu, module = _place()
+    return {
+        KEY: FORMAT,
+        "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "version": sys.modules["evoformer"].__version__,  # the package stands above this file
+        "job": next(filter(None, map(os.environ.get, _JOB_VARIABLES)), None),
+        "partition": os.environ.get("SLURM_JOB_PARTITION"),
+        "node": os.environ.get("SLURMD_NODENAME") or socket.gethostname(),
+        "model": ", ".join(models) or None,
+        "gpu": gpu,
+        "module": module,
+        "calls": dict(calls),
+        "passed_on": dict(passed_on),
+        "left_alone": len(left_alone),
+    }
+
+
+def _append(path: str, line: str) -> None:
+    """In one write, and never waiting for long: the log must not hold up a job."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o666)
+    try:
+        # NFS appends safely only under a lock.
+        for _ in range(_LOCK_TRIES):
+            try:
+                fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                time.sleep(_LOCK_PAUSE)
+                continue
+            except OSError:  # a file system with no locks
+                pass
+            break
+        os.write(descriptor, line.encode())
+    finally:
+        os.close(descriptor)
+
+
+def _say(message: str) -> None:
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # stderr may be gone by now
+        sys.stderr.write(f"evoformer: {message}\n")

@@ -1,0 +1,146 @@
+"""A model's layer as one call of ours. Weights are read from its children on every call."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from evoformer._ops.attention.api import attention
+from evoformer._ops.attention.geometry import MAX_WIDTH
+from evoformer._ops.pair_layers import dispatch
+from evoformer._ops.pair_layers.abi import MAX_CHANNELS, VECTOR
+from evoformer._ops.pair_layers.layer import Layer
+from evoformer._ops.pair_layers.layer_norm import LAYER_NORM
+from evoformer._ops.pair_layers.multiplication import MULTIPLICATION
+from evoformer._ops.pair_layers.self_attention import SELF_ATTENTION
+from evoformer._ops.pair_layers.transition import TRANSITION
+
+# Below this, torch's layer norm takes less time than our launch does.
+_SMALLEST_NORM = 2**22
+
+
+class Linear(NamedTuple):
+    """Stands for an nn.Linear that a model holds in pieces, or within a larger one."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+
+
+class Fused(NamedTuple):
+    layer: Layer
+    weights: tuple[Tensor | None, ...]
+    eps: float
+    is_transposed: bool = False
+    masked_logit: float | None = None  # what attention adds for a masked key
+
+
+def stacked(*linears: Any) -> Linear:
+    weight = torch.cat([linear.weight for linear in linears])
+    if linears[0].bias is None:
+        return Linear(weight)
+    return Linear(weight, torch.cat([linear.bias for linear in linears]))
+
+
+def multiplication(
+    norm_in: Any, p_in: Any, g_in: Any, norm_out: Any, p_out: Any, g_out: Any, is_incoming: bool
+) -> Fused:
+    weights = _parameters([norm_in, p_in, g_in, norm_out, p_out, g_out])
+    return Fused(MULTIPLICATION, weights, norm_in.eps, is_incoming)
+
+
+def self_attention(
+    norm: Any, projections: Sequence[Any], gate: Any, out: Any, is_ending: bool, inf: float
+) -> Fused:
+    """`projections` give q, k, v and the pair bias."""
+    matrices = [linear.weight for linear in projections]
+    weights = (*_parameters([norm]), *matrices, *_parameters([gate, out]))
+    return Fused(SELF_ATTENTION, weights, norm.eps, is_ending, -inf)
+
+
+def transition(norm: Any, up: Any, gate: Any, down: Any) -> Fused:
+    return Fused(TRANSITION, _parameters([norm, up, gate, down]), norm.eps)
+
+
+def update(fused: Fused, x: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
+    """`mask` has 1 for a real pair and 0 for padding. The options are dispatch.apply's."""
+    if mask is not None and fused.masked_logit is not None:
+        # Added, as the models do it, so that even padding gets the gradient that it had.
+        mask = (1 - mask.float()) * fused.masked_logit
+    options = {"is_transposed": fused.is_transposed, **options}
+    return dispatch.apply(fused.layer, x, mask, fused.weights, fused.eps, **options)
+
+
+def added(
+    fused: Fused, x: Tensor, mask: Tensor | None = None, may_overwrite: bool = False, **options: Any
+) -> Tensor:
+    """x + update."""
+    inplace = bool(may_overwrite) and not (torch.is_grad_enabled() or x.requires_grad)
+    return update(fused, x, mask, residual=True, inplace=inplace, must_be_lean=False, **options)
+
+
+def masked_update(fused: Fused, x: Tensor, mask: Tensor | None) -> Tensor:
+    """A transition's update times a mask of its tokens, in the dtype that such a product has."""
+    out = update(fused, x, update_mask=None if mask is None else mask.unsqueeze(-1))
+    return out.to(torch.promote_types(out.dtype, x.dtype if mask is None else mask.dtype))
+
+
+def shared_dropout(dropout: Any, x: Tensor) -> Tensor:
+    """The mask that a dropout function draws once for all the rows of a pair tensor."""
+    ones = x.new_ones((*x.shape[:-3], 1, *x.shape[-2:]), dtype=torch.float32)
+    mask: Tensor = dropout(ones)
+    return mask
+
+
+def layer_norm(norm: Any, x: Tensor) -> Tensor:
+    """In x's dtype, whatever autocast says."""
+    with torch.autocast(x.device.type, enabled=False):
+        return dispatch.apply(LAYER_NORM, x, None, _parameters([norm]), norm.eps)
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, biases: Sequence[Tensor], in_float32: bool = False
+) -> Tensor:
+    """For [*, L, H, D] and up to two biases, the mask first, which broadcast to [*, H, Lq, Lk]."""
+    mask, bias = [*biases, None, None][:2]
+    if not in_float32:
+        return attention(q[None], k[None], v[None], bias, mask)[0]
+    with torch.autocast(q.device.type, enabled=False):
+        q, k, wide_v = [tensor[None].float() for tensor in (q, k, v)]
+        return attention(q, k, wide_v, bias, mask)[0].to(v.dtype)
+
+
+def by_head(linear: Any, x: Tensor, heads: int) -> Tensor:
+    projected: Tensor = linear(x).unflatten(-1, (heads, -1))
+    return projected
+
+
+def is_pair(x: Tensor, mask: object = None) -> bool:
+    return x.dim() >= 3 and x.shape[-3] == x.shape[-2] and is_mask_of(x, mask, 2)
+
+
+def is_mask_of(x: Tensor, mask: object, least_rank: int = 0) -> bool:
+    """Whether it has a value for each token of x, or broadcasts to that, and needs no gradient."""
+    if not isinstance(mask, Tensor):
+        return mask is None
+    fits = least_rank <= mask.dim() < x.dim() and not mask.requires_grad
+    for axis in range(-min(mask.dim(), x.dim() - 1), 0):
+        fits = fits and (mask.shape[axis] == 1 or mask.shape[axis] == x.shape[axis - 1])
+    return fits
+
+
+def is_worth_a_norm(x: Tensor) -> bool:
+    channels = x.shape[-1]
+    return x.numel() >= _SMALLEST_NORM and channels % VECTOR == 0 and channels <= MAX_CHANNELS
+
+
+def is_worth_attending(q: Tensor, kv: Tensor, width: int) -> bool:
+    """Not the atoms' short windows, each of which has a bias of its own."""
+    return q.shape[:-1] == kv.shape[:-1] and width <= MAX_WIDTH
+
+
+def _parameters(modules: Sequence[Any]) -> tuple[Tensor | None, ...]:
+    found: list[Tensor | None] = []
+    for module in modules:
+        found += [None, None] if module is None else [module.weight, module.bias]
+    return tuple(found)

@@ -1,0 +1,90 @@
+"""Puts guards on a model's classes, as they are imported or for one model in hand."""
+
+import functools
+import importlib
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import ModuleType
+
+from torch import nn
+
+from evoformer import _usage
+from evoformer.compat import model_of
+from evoformer.compat.models.guard import MARK, Guard
+from evoformer.compat.models.probe import Setting
+from evoformer.compat.models.replacement import Adapter
+
+_guards: dict[type, Guard] = {}
+
+
+@dataclass(frozen=True)
+class Accelerated:
+    """What `accelerate` did. A layer goes by its name in the model's named_modules()."""
+
+    replaced: tuple[str, ...]
+    left: dict[str, str]  # the reason for each
+
+    def __str__(self) -> str:
+        lines = [f"Replaced {len(self.replaced)} layers, and left {len(self.left)}."]
+        for reason in dict.fromkeys(self.left.values()):
+            first, *others = (name for name, why in self.left.items() if why == reason)
+            lines.append(f"  {first}{f' and {len(others)} more' * bool(others)}: {reason}")
+        return "\n".join(lines)
+
+
+def accelerate(model: nn.Module) -> Accelerated:
+    """Gives this model's pair layers evoformer's forward. Its parameters are not touched.
+
+    Each layer is first tried against its own forward, and is left alone if they differ.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
+    replaced, left = [], {}
+    for name, layer in model.named_modules():
+        guard = next(filter(None, map(_guard_of, type(layer).__mro__)), None)
+        if guard is None:
+            continue
+        vars(layer)[MARK] = True
+        if not guard.replacement.is_announced:
+            continue
+        if reason := guard.refusal(layer, Setting()):
+            left[name] = reason
+        else:
+            replaced.append(name)
+    if not (replaced or left):
+        left[""] = f"no layer of this {type(model).__name__} is from a model that evoformer knows"
+    return Accelerated(tuple(replaced), left)
+
+
+def replace_for_all(module: ModuleType) -> None:
+    """For a module that has just been imported."""
+    for guard in _guards_in(module):
+        guard.is_for_all = True
+
+
+def _guard_of(kind: type) -> Guard | None:
+    if kind not in _guards and (model := model_of(kind.__module__)):
+        _usage.models[model] = None
+        if kind.__module__ in sys.modules:
+            list(_guards_in(sys.modules[kind.__module__]))
+    return _guards.get(kind)
+
+
+def _guards_in(module: ModuleType) -> Iterator[Guard]:
+    model = model_of(module.__name__)
+    assert model is not None
+    adapter = _adapter(model)
+    known = {*adapter.primitives, *(name for r in adapter.replacements for name in r.classes)}
+    for replacement in adapter.replacements:
+        owner = vars(module).get(replacement.classes[0])
+        if replacement.module == module.__name__ and isinstance(owner, type):
+            if owner not in _guards:
+                _guards[owner] = Guard(replacement, owner, known)
+            yield _guards[owner]
+
+
+@functools.cache
+def _adapter(model: str) -> Adapter:
+    adapter: Adapter = importlib.import_module(f"evoformer.compat.models.{model}").ADAPTER
+    return adapter

@@ -1,0 +1,88 @@
+"""OpenFold3."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from evoformer.compat.models import fused, lineage
+from evoformer.compat.models.replacement import Adapter, Replacement
+
+_MODEL = "openfold3.core.model"
+_MULTIPLICATION = f"{_MODEL}.layers.triangular_multiplicative_update"
+_PAIR_LAYERS = ("tri_mul_out", "tri_mul_in", "tri_att_start", "tri_att_end", "pair_transition")
+
+
+def _transition_of(layer: Any) -> fused.Fused:
+    if hasattr(layer, "swiglu"):
+        gate, up = layer.swiglu.linear_a, layer.swiglu.linear_b
+        return fused.transition(layer.layer_norm, up, gate, layer.linear_out)
+    inner = layer.transition_mlp
+    return fused.transition(layer.layer_norm, inner.layers[0][0], None, inner.linear_out)
+
+
+def _transition(layer: Any, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    return fused.masked_update(_transition_of(layer), x, mask)
+
+
+def _block(
+    block: Any, z: Tensor, pair_mask: Tensor, inplace_safe: bool = False, _mask_trans: bool = True
+) -> Tensor:
+    def dropout() -> Tensor | None:
+        layer = block.ps_dropout_row_layer
+        return fused.shared_dropout(layer, z) if layer.training else None
+
+    for layer in block.tri_mul_out, block.tri_mul_in:
+        mask = None if inplace_safe else dropout()
+        z = fused.added(
+            lineage.multiplication_of(layer), z, pair_mask, inplace_safe, update_mask=mask
+        )
+    starting = lineage.attention_of(block.tri_att_start)
+    z = fused.added(starting, z, pair_mask, inplace_safe, update_mask=dropout())
+
+    # The block transposes z for its second attention, but not the pair bias.
+    ending, mask = lineage.attention_of(block.tri_att_end), dropout()
+    z = fused.added(
+        ending._replace(is_transposed=not ending.is_transposed), z, pair_mask, inplace_safe,
+        update_mask=None if mask is None else mask.transpose(-3, -2), is_bias_transposed=True,
+    )  # fmt: skip
+
+    mask = pair_mask.unsqueeze(-1) if _mask_trans else None
+    if mask is not None and not inplace_safe:
+        z = z.to(torch.promote_types(z.dtype, mask.dtype))
+    return fused.added(
+        _transition_of(block.pair_transition), z, None, inplace_safe, update_mask=mask
+    )
+
+
+ADAPTER = Adapter(
+    (
+        lineage.multiplication(_MULTIPLICATION),
+        lineage.multiplication(_MULTIPLICATION, lineage.FUSED_MULTIPLICATIONS),
+        lineage.triangle_attention(f"{_MODEL}.layers.triangular_attention"),
+        lineage.biased_attention(f"{_MODEL}.primitives.attention"),
+        lineage.layer_norm(f"{_MODEL}.primitives.normalization", "LayerNorm"),
+        *(
+            Replacement(
+                f"{_MODEL}.layers.transition",
+                (name,),
+                _transition,
+                lambda layer, draw: {"x": draw.pair(layer.c_in), "mask": draw.pair_mask()},
+                lineage.fits_tokens,
+            )
+            for name in ("SwiGLUTransition", "ReLUTransition")
+        ),
+        Replacement(
+            f"{_MODEL}.latent.base_blocks",
+            ("PairBlock",),
+            _block,
+            lambda block, draw: {
+                "z": draw.pair(block.tri_mul_out.c_z),
+                "pair_mask": draw.pair_mask(),
+            },
+            lambda block, z, pair_mask, **_: fused.is_pair(z, pair_mask),
+            _PAIR_LAYERS,
+        ),
+    ),
+    primitives=("Linear", "SwiGLU", "ReLUTransitionLayer"),
+)

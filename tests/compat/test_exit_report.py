@@ -1,0 +1,88 @@
+"""The line at exit, and EVOFORMER_LOG."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from evoformer.cli import main
+from tests.compat.conftest import PACKAGE, write
+from tests.compat.small_openfold import FILES
+
+HOLLOW_MODEL = {"boltz/__init__.py": "", "boltz/model/__init__.py": "", "boltz/model/trunk.py": ""}
+CALL = "from evoformer import _usage; _usage.calls['transition'] += 1\n"
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.mark.slow
+def test_an_unmodified_program_gets_all_three_layers(tmp_path, capsys):
+    program = "import torch; from openfold.model.block import Block; Block()(torch.ones(3, 3, 16))"
+    write(tmp_path, FILES | {"predict.py": program})
+    variables = {"EVOFORMER_LOG": "log", "SLURM_JOB_ID": "41", "PYTHONPATH": str(PACKAGE.parent)}
+    command = [sys.executable, "-m", "evoformer", "run", "predict.py"]
+    environment = os.environ | variables | {"EVOFORMER_REPLACE": ""}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.stderr.endswith(
+        "evoformer: served 3 calls (transition 1, triangle_multiplicative_update 1, "
+        "triangle_self_attention 1) on the CPU\n"
+    )
+    (line,) = lines(tmp_path / "log")
+    assert (line["job"], line["model"], line["gpu"]) == ("41", "openfold", None)
+    assert "predict" not in str(line) and str(tmp_path) not in str(line)
+    assert main(["survey", "--json", str(tmp_path / "log")]) == 0
+    assert json.loads(capsys.readouterr().out)["usage"][0]["calls"] == line["calls"]
+
+
+@pytest.mark.parametrize(
+    ("replace", "reason"), [("layers", "ran no pair layer"), ("deepspeed", "Add layers to")]
+)
+def test_a_model_that_makes_no_call_is_warned_of(installed, replace, reason):
+    write(installed.site_packages, HOLLOW_MODEL)
+    said = installed.run("import boltz.model.trunk", replace, EVOFORMER_LOG="log").stderr
+    assert said.startswith("evoformer: WARNING: boltz was imported, but no call") and reason in said
+    assert [(line["model"], line["calls"]) for line in lines(installed.folder / "log")] == [
+        ("boltz", {})
+    ]
+
+
+def test_a_program_of_our_own_callers_is_logged_and_hears_nothing(installed):
+    assert installed.run(CALL + "import os; os.chdir('/')", None, EVOFORMER_LOG="log").stderr == ""
+    assert lines(installed.folder / "log")[0]["calls"] == {"transition": 1}
+
+
+def test_each_worker_that_makes_calls_adds_one_line_of_its_own(installed):
+    program = f"""
+        import multiprocessing, boltz.model.trunk
+        if __name__ == "__main__":
+            exec({CALL!r})
+            workers = [
+                multiprocessing.get_context(method).Process(target=exec, args=(code, {{}}))
+                for method in ("spawn", "fork") for code in ({CALL!r}, "") for _ in range(4)
+            ]
+            [worker.start() for worker in workers]
+            [worker.join() for worker in workers]
+    """
+    write(installed.folder, HOLLOW_MODEL | {"parent.py": program})
+    said = installed.start("parent.py", EVOFORMER_REPLACE="layers", EVOFORMER_LOG="log").stderr
+    assert [line["calls"] for line in lines(installed.folder / "log")] == [{"transition": 1}] * 9
+    assert said.count("served 1 call ") == 9 and "WARNING" not in said
+
+
+@pytest.mark.parametrize("path", ["absent/log", ".", "/dev/full", "fifo"])
+def test_a_log_that_cannot_be_written_never_fails_the_job(installed, path):
+    os.mkfifo(installed.folder / "fifo")
+    assert "cannot add to EVOFORMER_LOG" in installed.run(CALL, EVOFORMER_LOG=path).stderr
+
+
+def test_a_log_that_stays_locked_does_not_hold_the_job(installed):
+    import fcntl
+
+    with (installed.folder / "log").open("w") as held:
+        fcntl.lockf(held, fcntl.LOCK_EX)
+        installed.run(CALL, EVOFORMER_LOG="log")
+    assert len(lines(installed.folder / "log")) == 1

@@ -1,0 +1,95 @@
+"""inplace=True, and the lean passes that it takes on a large x."""
+
+import pytest
+import torch
+
+from evoformer._ops.pair_layers import layer as declarations
+from evoformer._ops.pair_layers import passes
+from tests.ops.pair_layers.cases import (
+    LAYERS,
+    MIXED,
+    ONE_OF_EACH,
+    PRECISIONS,
+    arrange,
+    draw,
+    ours,
+    predict,
+)
+from tests.ops.pair_layers.reference import assert_right
+
+
+@pytest.mark.parametrize("side", [1, 21, 50])
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_lean_pass_in_place(one_family, monkeypatch, layer, side):
+    monkeypatch.setattr(passes, "SMALLEST_LEAN_IN_PLACE", 0)
+    options = {"batch": (2,) if side < 50 else (), "dropout": "rows", "residual": True}
+    case = draw(layer, side, 16, 8 if side == 50 else 24, heads=1, **options).to(one_family.device)
+    assert_right({"out": predict(case.but(x=case.x.clone()), inplace=True)}, case)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS, ids=str)
+@pytest.mark.parametrize("layer", ONE_OF_EACH)
+def test_a_very_large_x_goes_by_blocks_out_of_place_too(
+    fast_backend, monkeypatch, layer, precision
+):
+    monkeypatch.setattr(declarations, "LEAN_ELEMENTS", 0)
+    side = 304 if fast_backend.name == "cuda" else 48
+    case = draw(layer, side, 32, 32, precision, mask=None).to(fast_backend.device)
+    assert_right({"out": predict(case)}, case)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "transposed", "misaligned", "strided channels"])
+@pytest.mark.parametrize("layer", LAYERS)
+def test_x_becomes_the_residual_result(one_family, layer, layout):
+    case = draw(layer, 5, precision=MIXED).to(one_family.device)
+    expected, x = predict(case, residual=True), arrange(case.x, layout)
+    assert predict(case.but(x=x), inplace=True) is x
+    assert torch.equal(x, expected)
+
+
+@pytest.mark.parametrize("layer", ONE_OF_EACH)
+def test_a_slice_is_updated_and_nothing_around_it(one_family, layer):
+    case = draw(layer, 7).to(one_family.device)
+    case = case.but(mask=None)
+    expected = case.x.clone()
+    expected[1:6, 2:] = predict(case.but(x=case.x[1:6, 2:]), residual=True)
+    predict(case.but(x=case.x[1:6, 2:]), inplace=True)
+    assert torch.equal(case.x, expected)
+
+
+def test_in_inference_mode(one_family):
+    case = draw("swiglu").to(one_family.device)
+    with torch.inference_mode():
+        x = case.x.clone()
+        ours(case, x, case.weights, inplace=True)
+    assert torch.equal(x, predict(case, residual=True))
+
+
+def test_a_graph_that_saved_x_notices(one_family):
+    case = draw("swiglu").to(one_family.device)
+    loss = (case.x * case.dout.requires_grad_()).sum()
+    predict(case, inplace=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("fault", ["x learns", "a weight learns", "x overlaps"])
+def test_a_refusal_leaves_x_whole(fault):
+    case = draw("swiglu", batch=(2,))
+    x = case.x[:1].expand_as(case.x) if fault == "x overlaps" else case.x
+    x.requires_grad_(fault == "x learns")
+    case.weights["up_weight"].requires_grad_(fault == "a weight learns")
+    before = x.detach().clone()
+    with pytest.raises(
+        ValueError, match="may overlap" if "overlaps" in fault else "autograd needs"
+    ):
+        ours(case, x, case.weights, inplace=True)
+    assert torch.equal(x, before)
+
+
+def test_a_large_batch_of_small_pairs_is_not_taken_one_by_one(monkeypatch):
+    case = draw("outgoing", 4, batch=(8,))
+    monkeypatch.setattr(declarations, "LEAN_ELEMENTS", case.x.numel())
+    monkeypatch.setattr(passes, "SMALLEST_LEAN_IN_PLACE", case.x.numel())
+    monkeypatch.delattr("evoformer._ops.pair_layers.multiplication.Bands")
+    assert torch.equal(predict(case, residual=True), predict(case, inplace=True))
