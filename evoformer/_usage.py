@@ -88,7 +88,8 @@ def _describe(has_layers: bool) -> str:
         reason = "It did not choose a replaced library's route. Add layers to EVOFORMER_REPLACE."
     if not models:
         return f"served no call{others}"
-    return f"WARNING: {' and '.join(models)} was imported, but no call arrived{others}. {reason}"
+    imported = f"{' and '.join(models)} {'was' if len(models) == 1 else 'were'} imported"
+    return f"WARNING: {imported}, but no call arrived{others}. {reason}"
 
 
 def _listed(counts: dict[str, int]) -> str:

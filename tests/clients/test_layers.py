@@ -14,6 +14,7 @@ from benchmarks.client_layer import randomise
 from evoformer import _usage
 from evoformer.compat.models import fused
 from tests.clients.compare import assert_as_accurate, each_precision, results_of
+from tests.clients.loading import load_module
 from tests.ops.common import F32, normal
 
 SINGLE, PAIR = 64, 32
@@ -22,7 +23,7 @@ BLOCK = {"triangle_multiplicative_update": 2, "triangle_self_attention": 2}
 
 def load(name):
     module, _, attribute = name.rpartition(".")
-    return getattr(importlib.import_module(module), attribute)
+    return getattr(load_module(module), attribute)
 
 
 def boltz(masks, package="boltz", **options):

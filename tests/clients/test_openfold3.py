@@ -1,14 +1,13 @@
 """OpenFold3 probes for both libraries when it is imported."""
 
 import importlib
-from unittest import mock
 
 import pytest
-import torch
 
 from benchmarks import client_layer
 from evoformer.compat import specs
 from tests.clients.compare import compare
+from tests.clients.loading import load_module
 from tests.ops.common import BF16, F32, label
 
 ROUTES = {
@@ -24,18 +23,7 @@ each_route = pytest.mark.parametrize(
 
 
 def layers(name):
-    from openfold3.core.kernels import cueq_utils
-
-    def load():
-        return importlib.import_module(f"openfold3.core.model.layers.{name}")
-
-    if torch.cuda.is_available():
-        return load()
-    # It takes the cuEquivariance route only where it sees a GPU.
-    with mock.patch.object(
-        cueq_utils, "is_cuequivariance_available", cueq_utils.is_cuequivariance_installed
-    ):
-        return load()
+    return load_module(f"openfold3.core.model.layers.{name}")
 
 
 @pytest.fixture(params=ROUTES)

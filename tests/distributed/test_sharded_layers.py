@@ -7,6 +7,8 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -20,7 +22,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 import evoformer
 from tests.distributed.conftest import Ranks
-from tests.ops.pair_layers.cases import LAYERS, MIXED, ONE_OF_EACH, draw, predict, run
+from tests.ops.pair_layers.cases import LAYERS, MIXED, draw, predict, run
 from tests.ops.pair_layers.reference import assert_right, in_float64
 from tests.standin.emulation import emulated
 
@@ -89,25 +91,26 @@ def test_outputs_and_gradients(some_ranks, placement):
         some_ranks.run(_check_results, [BATCH, ROWS], (2, 2))
 
 
-def _check_memory():
-    from tests.ops.pair_layers.test_memory import events_of
+def _check_memory(folder):
+    """Forward and backward, a rank holds as many shards as the docs give, whatever the ranks."""
+    from tests.ops.pair_layers.test_memory import events_of, on_an_idle_gpu
 
-    for layer in "outgoing", *ONE_OF_EACH:
-        case = draw(layer, 192, 32, 32, heads=1, batch=(1,), residual=True)
-        sharded = distributed(case, [ROWS])
+    def hold(*buffers):
+        # The profiler would miss a buffer that gloo's own thread happened to free.
+        return SimpleNamespace(wait=lambda: buffers)
 
-        def peak(case):
-            changes = [event.nbytes() for event in events_of(lambda: run(case))]
-            return torch.tensor(changes).cumsum(0).max().item(), max(changes)
+    (folder := folder / str(dist.get_rank())).mkdir()
+    limits = {"outgoing": 12, "incoming": 12, "starting": 13.5, "ending": 15.5, "swiglu": 6.5}
+    with on_an_idle_gpu(folder), mock.patch.object(dist, "all_to_all_single", hold):
+        for layer, limit in limits.items():
+            case = distributed(draw(layer, 192, 32, 32, heads=1, batch=(1,), residual=True), [ROWS])
+            changes = [event.nbytes() for event in events_of(functools.partial(run, case))]
+            peak = torch.tensor(changes).cumsum(0).max().item() / case.x.to_local().nbytes
+            assert 2 < peak < limit, f"{layer} held {peak:.2f} shards"
 
-        (alone, largest_alone), (shared, largest) = peak(case), peak(sharded)
-        if layer != "ending":  # whose CPU path has blocks of logits of a fixed size
-            assert shared < 1.25 * alone / dist.get_world_size(), layer
-            assert largest < 1.05 * largest_alone / dist.get_world_size(), layer
 
-
-def test_each_ranks_memory_is_its_share(some_ranks):
-    some_ranks.run(_check_memory)
+def test_each_ranks_memory_is_its_share(some_ranks, tmp_path):
+    some_ranks.run(_check_memory, tmp_path)
 
 
 def _check_kernels(device):

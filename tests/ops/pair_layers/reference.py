@@ -108,18 +108,32 @@ def check(backend, case, call=ours, tf32=False):
 
 
 def assert_right(got, case, tf32=False):
+    assert_within_the_rule([errors_of(got, case, tf32)])
+
+
+def errors_of(got, case, tf32=False):
+    """By name, and for each element: our error, PyTorch's, and one rounding."""
     truth, pytorch = run(in_float64(case), plain), run(case, plain)
     rounding = TF32_ROUNDING if tf32 else ROUNDING[case.precision.products]
     # The residual's own share would hide an error in the update's.
     passed_on = {"out": case.x, "dx": case.dout} if case.residual else {}
+    errors = {}
     for name, result in got.items():
         assert (result.shape, result.dtype) == (pytorch[name].shape, pytorch[name].dtype), name
-        error, theirs = (result - truth[name]).abs(), (pytorch[name] - truth[name]).abs()
-        size = (truth[name] - passed_on.get(name, 0)).abs()
-        allowed = 2 * torch.maximum(theirs.norm(), rounding * size.norm())
+        size = truth[name] - passed_on.get(name, 0)
+        parts = result - truth[name], pytorch[name] - truth[name], rounding * size
+        errors[name] = torch.stack(parts).abs().flatten(1)
+    return errors
+
+
+def assert_within_the_rule(draws):
+    """Takes what `errors_of` gave for one or more draws of a case, and judges them as one."""
+    for name in draws[0]:
+        error, theirs, rounding = torch.cat([errors[name] for errors in draws], 1)
+        allowed = 2 * torch.maximum(theirs.norm(), rounding.norm())
         assert error.norm() <= allowed, f"{name} is off by {error.norm():.3g}, not {allowed:.3g}"
         # One wrong token can hide in a norm. The largest errors vary more, so they get more room.
-        allowed = 4 * torch.maximum(theirs.max(), rounding * size.max())
+        allowed = 4 * torch.maximum(theirs.max(), rounding.max())
         assert error.max() <= allowed, (
             f"{name} has an error of {error.max():.3g}, not {allowed:.3g}"
         )

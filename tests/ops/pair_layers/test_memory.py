@@ -1,5 +1,7 @@
 """Peak memory, in tensors of x's size, counted as the kernels' host code allocates and frees."""
 
+import contextlib
+
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -16,12 +18,18 @@ pytestmark = pytest.mark.skipif(torch.__version__ < "2.4", reason="needs a newer
 SIDE, CHANNELS = 96, 128
 
 
-@pytest.fixture
-def idle_gpu(tmp_path, monkeypatch):
+@contextlib.contextmanager
+def on_an_idle_gpu(folder):
     """Launches do nothing here, so tensors on the CPU come and go as they would on a GPU."""
-    monkeypatch.setattr(placement, "locate", lambda t: (0, 0, placement.allocator(t.device)))
-    monkeypatch.setattr(plans, "cache", {})
-    with Machine(tmp_path, [A10]).active():
+    with pytest.MonkeyPatch.context() as patch, Machine(folder, [A10]).active():
+        patch.setattr(placement, "locate", lambda t: (0, 0, placement.allocator(t.device)))
+        patch.setattr(plans, "cache", {})
+        yield
+
+
+@pytest.fixture
+def idle_gpu(tmp_path):
+    with on_an_idle_gpu(tmp_path):
         yield
 
 
