@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import itertools
 from functools import partial
 from types import SimpleNamespace
 
@@ -134,6 +135,15 @@ MODELS = {
 }
 
 
+def off_the_kinks(block):
+    """Of millions of ReLUs, float32's rounding flips one, and that moves a gradient by 1e-4."""
+    for parent in block.modules():
+        for linear, following in itertools.pairwise(parent.children()):
+            if isinstance(following, nn.ReLU):
+                linear.bias.data += 4 * (-1) ** torch.arange(len(linear.bias))
+    return block
+
+
 @pytest.fixture
 def hold(fast_site, monkeypatch, capsys):
     """Holds an accelerated block to its twin, and checks which calls arrived."""
@@ -145,7 +155,7 @@ def hold(fast_site, monkeypatch, capsys):
 
     def run(model, dtype, is_training=False, has_gradients=True, flags=None, **changes):
         theirs, streams, options, calls = MODELS[model](masks)
-        theirs = randomise(theirs).to(site.device).train(is_training)
+        theirs = off_the_kinks(randomise(theirs)).to(site.device).train(is_training)
         ours = copy.deepcopy(theirs)
         assert [
             reason

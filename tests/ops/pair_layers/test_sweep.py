@@ -14,10 +14,12 @@ DRAWS = 8
 
 def errors_on(backend, call):
     with call.settings():
-        got = run(call.case(backend.device))
+        got = run(case := call.case(backend.device))
+        if call.precision == "tf32":  # which PyTorch has only on the GPU
+            return errors_of(got, case, tf32=True)
     # On the CPU, since processes that share a GPU wait for each other at every copy.
     got = {name: result.cpu() for name, result in got.items()}
-    return errors_of(got, call.case("cpu"), call.precision == "tf32")
+    return errors_of(got, call.case("cpu"))
 
 
 def assert_call_right(backend, call):
