@@ -2,6 +2,8 @@
 # Sourced by the scripts in this folder. Leaves the shell at the top of the source tree.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
+# Many container images set this, and every process would then compile torch's sources again.
+unset PYTHONDONTWRITEBYTECODE
 
 step() { printf '\n== %s (%d s in)\n' "$*" "$SECONDS"; }
 

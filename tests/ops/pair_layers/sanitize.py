@@ -1,11 +1,31 @@
 """A few tiny ragged calls that reach every kernel, for compute-sanitizer."""
 
+from unittest import mock
+
+from evoformer._ops.pair_layers.gpu import KernelStages
 from tests.ops.common import F32
 from tests.ops.pair_layers.cases import Precision, draw, run
 
 # Each leaves some of a norm's threads without channels. The last gives a block several tiles.
 SIZES = [("outgoing", 5, 24, 40), ("incoming", 17, 264, 136), ("ending", 9, 72, 24)]
 SIZES += [("swiglu", 9, 504, 8), ("relu", 3, 8, 24), ("incoming", 50, 264, 264)]
+
+
+def _product(stages, a, b, out=None, scale=1.0):
+    """On the CPU: under racecheck, a plain torch.mm in float16 faults on Hopper."""
+    result = (a.cpu().float() @ b.cpu().float() * scale).to(a.device, a.dtype)
+    return result if out is None else out.copy_(result)
+
+
+def _add_product(stages, total, a, b):
+    total += _product(stages, a, b)
+
+
+@mock.patch.multiple(
+    KernelStages, product=_product, batched_product=_product, add_product=_add_product
+)
+def _results(case):
+    return run(case).values()
 
 
 def calls(precision, dtype, device):
@@ -17,4 +37,4 @@ def calls(precision, dtype, device):
         chosen = Precision(F32, F32, dtype) if is_mixed else Precision(dtype, F32)
         dropout = ("rows", None, "tokens")[turn % 3]
         case = draw(*sizes, chosen, heads=3, residual=turn < 4, dropout=dropout)
-        yield f"{sizes}, {chosen}", run(case.to(device)).values()
+        yield f"{sizes}, {chosen}", _results(case.to(device))
