@@ -79,7 +79,8 @@ class TriangleMultiplicativeUpdate(nn.Module):
 """
 
 _TRANSITION = """
-from torch import nn
+from typing import Optional
+from torch import Tensor, nn, unsqueeze
 from openfold.model.primitives import Linear
 
 class PairTransition(nn.Module):
@@ -88,9 +89,9 @@ class PairTransition(nn.Module):
         self.layer_norm, self.relu = nn.LayerNorm(c_z), nn.ReLU()
         self.linear_1, self.linear_2 = Linear(c_z, 2 * c_z), Linear(2 * c_z, c_z)
 
-    def forward(self, z, mask=None, chunk_size=None):
+    def forward(self, z, mask: Optional[Tensor] = None, chunk_size: Optional[int] = None):
         update = self.linear_2(self.relu(self.linear_1(self.layer_norm(z))))
-        return update if mask is None else update * mask[..., None]
+        return update if mask is None else update * unsqueeze(mask, -1)
 """
 
 _BLOCK = """

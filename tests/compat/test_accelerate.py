@@ -206,6 +206,12 @@ def test_a_compiled_model_stays_one_graph(block, capsys):
         assert not _usage.calls and "needs torch 2.13" in capsys.readouterr().err
 
 
+def test_torchscript_still_compiles_the_models_own_code(block):
+    expected = randomise(block).transition(Z, MASK)
+    evoformer.accelerate(block)
+    torch.testing.assert_close(torch.jit.script(block.transition)(Z, MASK), expected)
+
+
 def test_what_is_no_model_of_ours():
     assert "no layer of this Linear" in str(evoformer.accelerate(nn.Linear(8, 8)))
     with pytest.raises(TypeError, match="model is a dict"):

@@ -113,7 +113,7 @@ def backward(
         q, k, v, bias, mask = _resolve_negation(q, k, v, bias, mask)
     at_q, at_k, at_v = q.data_ptr(), k.data_ptr(), v.data_ptr()
     at_out, at_dout, at_statistics = out.data_ptr(), dout.data_ptr(), statistics.data_ptr()
-    of_out, of_dout = out.stride(), dout.stride()
+    of_out, of_dout = out.is_contiguous() or out.stride(), dout.is_contiguous() or dout.stride()
     # That of a sum, for one, is broadcast. Copying it costs far less than reading it in place.
     if dout.is_neg() or ((at_dout & 15 or of_dout != of_out) and not _is_read_at_speed(dout)):
         dout = torch.empty_like(out).copy_(dout)

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Collection, Hashable
+from types import FunctionType
 from typing import Any, TypeGuard
 
 import torch
@@ -55,15 +56,17 @@ class Guard:
         self._number = len(_guards)
         _guards.append(self)
 
-        @functools.wraps(self.own_forward)
         def forward(layer: Any, *positional: Any, **named: Any) -> Any:
-            if self.is_for_all or getattr(layer, MARK, False):
+            if self._is_chosen(layer):
                 arguments = self._accepted(layer, positional, named)
                 if arguments is not None:
                     return self._run_ours(layer, arguments)
             return self.own_forward(layer, *positional, **named)
 
-        owner.forward = forward
+        # TorchScript compiles the wrapped function's source, but looks in the wrapper's globals.
+        names = getattr(self.own_forward, "__globals__", {})
+        wrapper = FunctionType(forward.__code__, names, closure=forward.__closure__)
+        owner.forward = functools.update_wrapper(wrapper, self.own_forward)
 
     def refusal(self, layer: nn.Module, setting: Setting) -> str | None:
         """Why the layer keeps its own code for such a call, if it does."""
@@ -75,6 +78,9 @@ class Guard:
                 return "its settings keep changing"
             self._verdicts[key] = self._judge(layer, setting)
         return self._verdicts[key]
+
+    def _is_chosen(self, layer: nn.Module) -> bool:
+        return self.is_for_all or getattr(layer, MARK, False)
 
     def _judge(self, layer: nn.Module, setting: Setting) -> str | None:
         kind, replacement = type(layer), self.replacement
