@@ -33,14 +33,18 @@ class KernelStages:
         return torch.mm(a, b, out=out)
 
     def add_product(self, total: Tensor, a: Tensor, b: Tensor) -> None:
-        total.addmm_(a, b)
+        if total.dim() == 2:
+            total.addmm_(a, b)
+        elif self._multiplies_batches():
+            total.baddbmm_(a, b.expand(len(a), *b.shape))
+        else:
+            total.add_(a @ b)
 
     def batched_product(self, a: Tensor, b: Tensor, out: Tensor, scale: float = 1.0) -> None:
-        if self.dtype is not torch.bfloat16 or devices.device(self._ordinal).capability >= _AMPERE:
+        if self._multiplies_batches():
             out.baddbmm_(a, b, beta=0, alpha=scale)
             return
-        # cuBLAS refuses batches of bfloat16 on Pascal, and before 12.3 on Volta. Up to Turing it
-        # has no tensor cores for them either. A few at a time keep the float32 copies small.
+        # A few at a time keep the float32 copies small.
         for left, right, result in zip(
             *(t.chunk(_WIDENED_PARTS) for t in (a, b, out)), strict=True
         ):
@@ -83,6 +87,12 @@ class KernelStages:
     def finish_backward(self, gated: Gated, grid: Grid, dout: Tensor, dvalue: Tensor) -> None:
         gradients = {"dout": dout, "dvalue": dvalue, "dgate": gated.gate}
         self._launch_gated(Stage.FINISH, True, grid, gated, **gradients)
+
+    def _multiplies_batches(self) -> bool:
+        # cuBLAS refuses batches of bfloat16 on Pascal, and before 12.3 on Volta. Up to Turing it
+        # has no tensor cores for them either.
+        is_ampere = devices.device(self._ordinal).capability >= _AMPERE
+        return is_ampere or self.dtype is not torch.bfloat16
 
     def _launch_gated(
         self,

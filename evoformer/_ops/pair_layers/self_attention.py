@@ -31,6 +31,8 @@ from evoformer._torch import precision
 _PROJECTED = ("q", "k", "v", "gate")
 # The pair bias takes a multiple of this many columns, so that every line starts a 32-byte sector.
 _BIAS_STEP = 16
+# Below this the update stays in the cache, and rows are too short for a batched product.
+SMALLEST_ADDED_STRAIGHT = 2**24
 
 
 class _Operands(NamedTuple):
@@ -94,10 +96,22 @@ def _forward(call: Call, is_saving: bool) -> Sequence[Tensor]:
     gated = stages.empty(*attended.shape) if is_saving else attended
     stages.gate(p.gated(attended, gate), gated)
     del operands, gate
-    update = stages.product(gated, call.matrix("out_weight").T)
+    out_weight = call.matrix("out_weight").T
+    if _adds_straight_into_x(call):
+        stages.add_product(call.x[0], gated.view(*p.grid[1:], -1), out_weight)
+        return saved
+    update = stages.product(gated, out_weight)
     output = Gated(update, call.weights["out_bias"], update_mask=call.update_mask)
     stages.finish(output, p.grid, call.residual(call.x), call.result_stream())
     return saved
+
+
+def _adds_straight_into_x(call: Call) -> bool:
+    """Whether the last product can end a call in place, so that the update is never stored."""
+    is_plain = call.update_mask is None and call.weights["out_bias"] is None
+    is_one_large_pair = len(call.x) == 1 and call.elements >= SMALLEST_ADDED_STRAIGHT
+    is_in_place = call.result is not None and call.result.dtype is call.stages.dtype
+    return is_plain and is_one_large_pair and is_in_place
 
 
 def _forward_by_rows(call: Call, p: _Projections) -> None:

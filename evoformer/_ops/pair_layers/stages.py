@@ -48,7 +48,8 @@ class Stages(Protocol):
     def product(self, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
         """a @ b."""
 
-    def add_product(self, total: Tensor, a: Tensor, b: Tensor) -> None: ...
+    def add_product(self, total: Tensor, a: Tensor, b: Tensor) -> None:
+        """`total` and `a` may be batches of matrices, which share `b`."""
 
     def batched_product(self, a: Tensor, b: Tensor, out: Tensor, scale: float = 1.0) -> None:
         """The sums are scaled before they are rounded."""

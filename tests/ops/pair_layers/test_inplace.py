@@ -4,12 +4,16 @@ import pytest
 import torch
 
 from evoformer._ops.pair_layers import layer as declarations
-from evoformer._ops.pair_layers import passes
+from evoformer._ops.pair_layers import passes, self_attention
+from tests.ops.common import BF16, F16, F32
 from tests.ops.pair_layers.cases import (
+    ATTENDING,
+    EXACT,
     LAYERS,
     MIXED,
     ONE_OF_EACH,
     PRECISIONS,
+    Precision,
     arrange,
     draw,
     ours,
@@ -36,6 +40,16 @@ def test_a_very_large_x_goes_by_blocks_out_of_place_too(
     side = 304 if fast_backend.name == "cuda" else 48
     case = draw(layer, side, 32, 32, precision, mask=None).to(fast_backend.device)
     assert_right({"out": predict(case)}, case)
+
+
+@pytest.mark.parametrize("precision", [EXACT, Precision(BF16, F32), Precision(F16, F16)], ids=str)
+@pytest.mark.parametrize("node", ATTENDING)
+def test_attention_adds_its_last_product_straight_into_x(backend, monkeypatch, node, precision):
+    monkeypatch.setattr(self_attention, "SMALLEST_ADDED_STRAIGHT", 0)
+    for stages in passes.KernelStages, passes.TorchStages:
+        monkeypatch.delattr(stages, "finish")
+    case = draw(node, precision=precision, biases=False, residual=True).to(backend.device)
+    assert_right({"out": predict(case.but(x=arrange(case.x, "wider")), inplace=True)}, case)
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "transposed", "misaligned", "strided channels"])
