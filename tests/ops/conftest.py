@@ -54,7 +54,7 @@ def _using(name):
         yield Backend(name)
 
 
-def _fixture(params, doc):
+def backend_fixture(params, doc):
     def use(request):
         with _using(request.param) as backend:
             yield backend
@@ -63,10 +63,12 @@ def _fixture(params, doc):
     return pytest.fixture(params=params)(use)
 
 
-backend = _fixture(CPU + EMULATED + CUDA, "The PyTorch path, each emulated family, and the GPU.")
-fast_backend = _fixture(CPU + CUDA, "For shapes too large to emulate.")
-one_family = _fixture(CPU + EMULATED[-1:] + CUDA, "For host code, which all families share.")
-cuda = _fixture(CUDA, "The GPU alone.")
+backend = backend_fixture(
+    CPU + EMULATED + CUDA, "The PyTorch path, each emulated family, and the GPU."
+)
+fast_backend = backend_fixture(CPU + CUDA, "For shapes too large to emulate.")
+one_family = backend_fixture(CPU + EMULATED[-1:] + CUDA, "For host code, which all families share.")
+cuda = backend_fixture(CUDA, "The GPU alone.")
 
 
 @pytest.fixture
