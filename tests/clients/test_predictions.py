@@ -4,10 +4,12 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
+import evoformer
 from tests.clients import shrunk
 
 pytestmark = pytest.mark.prediction
@@ -44,6 +46,8 @@ def test_a_whole_prediction(tmp_path, model, limit):
     program.write_text(SCRIPT.format(python=sys.executable, trunk=trunk, program=program.name))
     program.chmod(0o755)
     variables |= {"PATH": f"{tmp_path}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": ""}
+    home = Path(evoformer.__file__).parents[1]  # last, so that it hides nothing of a model's
+    variables |= {"PYTHONPATH": f"{os.environ.get('PYTHONPATH', '')}:{home}"}
     variables |= {"EVOFORMER_REPLACE": "", "EVOFORMER_LOG": "log"}
 
     def predict(name, launcher, options=""):
