@@ -95,13 +95,14 @@ def _check_memory(folder):
     """Forward and backward, a rank holds as many shards as the docs give, whatever the ranks."""
     from tests.ops.pair_layers.test_memory import events_of, on_an_idle_gpu
 
-    def hold(*buffers):
+    def hold(*buffers, **_):
         # The profiler would miss a buffer that gloo's own thread happened to free.
         return SimpleNamespace(wait=lambda: buffers)
 
     (folder := folder / str(dist.get_rank())).mkdir()
     limits = {"outgoing": 12, "incoming": 12, "starting": 13.5, "ending": 15.5, "swiglu": 6.5}
-    with on_an_idle_gpu(folder), mock.patch.object(dist, "all_to_all_single", hold):
+    collectives = dict.fromkeys(("all_to_all_single", "all_gather", "all_reduce"), hold)
+    with on_an_idle_gpu(folder), mock.patch.multiple(dist, **collectives):
         for layer, limit in limits.items():
             case = distributed(draw(layer, 192, 32, 32, heads=1, batch=(1,), residual=True), [ROWS])
             changes = [event.nbytes() for event in events_of(functools.partial(run, case))]
