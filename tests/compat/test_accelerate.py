@@ -206,6 +206,7 @@ def test_a_compiled_model_stays_one_graph(block, capsys):
         assert not _usage.calls and "needs torch 2.13" in capsys.readouterr().err
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_torchscript_still_compiles_the_models_own_code(block):
     expected = randomise(block).transition(Z, MASK)
     evoformer.accelerate(block)
