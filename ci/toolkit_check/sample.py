@@ -45,13 +45,16 @@ def sample(plan: list[ModulePlan]) -> list[ModulePlan]:
 
 
 def _traits(module: ModulePlan, unit: UnitSource) -> set[tuple[object, ...]]:
-    """What picks a source's code: the target, the family's widths, and its other defines."""
+    """What picks a source's code: the target, the width, and the other defines together."""
     defines = dict(define.partition("=")[::2] for define in unit.defines)
-    defines.pop("EVO_UNIT", None)
+    for name in "EVO_UNIT", "EVO_FEATURES":
+        defines.pop(name, None)
     width = defines.pop("EVO_WIDTH", None)
     # NVRTC holds a second, newer optimiser for Blackwell and later.
     code = (unit.source, module.arch.capability.major >= 10)
-    return {(code, module.arch), (code, module.family, width), (code, frozenset(defines.items()))}
+    traits: set[tuple[object, ...]] = {(code, width), (code, frozenset(defines.items()))}
+    # Only float16 has tensor-core code of its own in every family.
+    return traits | {(code, module.arch)} if defines.get("EVO_TYPE", "f16") == "f16" else traits
 
 
 def _first_unit(source: str) -> tuple[str, UnitSource]:
