@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from ci.release import ReleaseError
-from ci.release.matrix import ROOT, load_matrix
+from ci.release.matrix import ROOT, Matrix, load_matrix
 from ci.toolkit_check.install import install
 from ci.toolkit_check.sample import full_plan, sample
 from evoformer.archs.parser import parse_targets
@@ -34,7 +34,7 @@ def main(argv: list[str] | None = None) -> int:
             if arguments.home:
                 print(home)
             else:
-                _check(version, home, matrix.archs, arguments.all)
+                _check(version, home, matrix, arguments.all)
         except (ReleaseError, EvoformerError) as error:
             faults.append(f"ci/toolkits: {version} failed. {error}")
     for fault in faults:
@@ -42,7 +42,7 @@ def main(argv: list[str] | None = None) -> int:
     return 1 if faults else 0
 
 
-def _check(version: str, home: Path, archs: str, every_unit: bool) -> None:
+def _check(version: str, home: Path, matrix: Matrix, every_unit: bool) -> None:
     print(f"\n== NVRTC {version}", flush=True)
     start = time.monotonic()
     os.environ["EVOFORMER_CUDA_HOME"] = str(home)
@@ -50,8 +50,10 @@ def _check(version: str, home: Path, archs: str, every_unit: bool) -> None:
     if not f"{device.version}.".startswith(f"{version}."):
         raise ReleaseError(f"{device.library} is NVRTC {device.version}. Mend ci/matrix.toml.")
     sources = Sources(ROOT / "csrc")
-    plan = full_plan(parse_targets(archs), sources.files, device)
-    plan = plan if every_unit else sample(plan)
+    plan = full_plan(parse_targets(matrix.archs), sources.files, device)
+    if not every_unit:
+        # Wide units are the slowest to compile, and ci/wheel gives them all to a recent NVRTC.
+        plan = sample(plan, each_width=version == matrix.oldest_nvrtc)
     units = steps.unit_steps(plan, sources, device)
     with tempfile.TemporaryDirectory(prefix="evoformer-") as folder:
         ninja.compile_steps(units, None, sources, Path(folder))

@@ -27,10 +27,12 @@ def full_plan(
     return plan
 
 
-def sample(plan: list[ModulePlan]) -> list[ModulePlan]:
+def sample(plan: list[ModulePlan], each_width: bool) -> list[ModulePlan]:
     """A few units that have between them every trait of the whole plan."""
     traits = {
-        (module.arch, unit): _traits(module, unit) for module in plan for unit in module.units
+        (module.arch, unit): _traits(module, unit, each_width)
+        for module in plan
+        for unit in module.units
     }
     missing = set().union(*traits.values())
     chosen = set()
@@ -44,7 +46,7 @@ def sample(plan: list[ModulePlan]) -> list[ModulePlan]:
     ]
 
 
-def _traits(module: ModulePlan, unit: UnitSource) -> set[tuple[object, ...]]:
+def _traits(module: ModulePlan, unit: UnitSource, each_width: bool) -> set[tuple[object, ...]]:
     """What picks a source's code: the target, the width, and the other defines together."""
     defines = dict(define.partition("=")[::2] for define in unit.defines)
     for name in "EVO_UNIT", "EVO_FEATURES":
@@ -52,7 +54,9 @@ def _traits(module: ModulePlan, unit: UnitSource) -> set[tuple[object, ...]]:
     width = defines.pop("EVO_WIDTH", None)
     # NVRTC holds a second, newer optimiser for Blackwell and later.
     code = (unit.source, module.arch.capability.major >= 10)
-    traits: set[tuple[object, ...]] = {(code, width), (code, frozenset(defines.items()))}
+    traits: set[tuple[object, ...]] = {(code, frozenset(defines.items()))}
+    if each_width:
+        traits.add((code, width))
     # Only float16 has tensor-core code of its own in every family.
     return traits | {(code, module.arch)} if defines.get("EVO_TYPE", "f16") == "f16" else traits
 

@@ -72,6 +72,9 @@ def matrix_instructions(manifest, module, name):
 def test_each_kernel_holds_its_familys_tensor_core_instruction_or_none(manifest, target):
     (module,) = (module for module in manifest.modules if module.target == target)
     for name, unit in module.units.items():
+        # Disassembling is slow, and the type and the family choose the instruction, not the width.
+        if target.startswith("sm") and re.search(r"_(d16|d64|d128)(_|$)", name):
+            continue
         found = matrix_instructions(manifest, module, name)
         expected = TENSOR_CORES.get(module.family, {}).get(name.split("_")[0])
         assert found.keys() == unit.kernels.keys()

@@ -67,11 +67,13 @@ def test_the_table_is_exactly_the_toolkits_that_the_recipes_and_the_docs_name():
     assert named.keys() == MATRIX.toolkits.keys(), named
 
 
+@pytest.mark.parametrize("each_width", [False, True])
 @pytest.mark.parametrize("version", MATRIX.toolkits)
-def test_the_sample_has_every_source_for_each_target_and_with_each_define(version):
+def test_the_sample_has_every_source_for_each_target_and_with_each_define(version, each_width):
     device = nvrtc(*map(int, f"{version}.0".split(".")[:2]))
     whole = full_plan(parse_targets(MATRIX.archs), Sources(ROOT / "csrc").files, device)
-    chosen = sample(whole)
+    chosen = sample(whole, each_width)
+    ignored = ("EVO_UNIT=",) if each_width else ("EVO_UNIT=", "EVO_WIDTH=")
 
     def met(plan):
         return {
@@ -79,7 +81,7 @@ def test_the_sample_has_every_source_for_each_target_and_with_each_define(versio
             for module in plan
             for unit in module.units
             for choice in (str(module.target), *unit.defines)
-            if not choice.startswith("EVO_UNIT=")
+            if not choice.startswith(ignored)
         }
 
     listed = {str(path.relative_to(ROOT / "csrc")) for path in ROOT.glob("csrc/**/*.cu")}
@@ -115,7 +117,7 @@ def test_a_compiler_of_another_version_fails_it(tree, capfd):
 
 
 def test_it_compiles_and_reads_back(tree, monkeypatch, capfd):
-    monkeypatch.setattr(command, "sample", lambda plan: sample(plan[:1]))
+    monkeypatch.setattr(command, "sample", lambda plan, each_width: sample(plan[:1], each_width))
     assert run_on_this_toolkit() == 0
     edit(tree, "ops/attention/staging/kernels.cu", "*out = 2;", "")
     assert run_on_this_toolkit() == 1
