@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -56,12 +57,8 @@ class Call:
         options: Options,
         result_dtype: torch.dtype,
     ) -> None:
-        x, mask, update_mask, weights = inputs
-        self.weights = {
-            name: weight if weight is None or weight.dim() > 1 else stages.vector(weight)
-            for name, weight in weights.items()
-        }
-        self.stages, self.options = stages, options
+        x, mask, update_mask, self.given_weights = inputs
+        self.stages, self.options, self.eps = stages, options, max(options.eps, _SMALLEST_EPS)
         self._shape, self._result_dtype = x.shape, result_dtype
         self.shards = layer.shards
         rows, columns = x.shape[-3:-1] if layer.takes_pairs else (1, math.prod(x.shape[:-1]))
@@ -78,6 +75,14 @@ class Call:
         # Whether a forward pass that saves nothing should go by blocks, to spare memory. It then
         # allocates all that it needs before it first writes to the result.
         self.is_lean = self.elements >= LEAN_ELEMENTS and self.shards is None
+
+    @cached_property
+    def weights(self) -> Weights:
+        """With each vector as the stages take it."""
+        return {
+            name: weight if weight is None or weight.dim() > 1 else self.stages.vector(weight)
+            for name, weight in self.given_weights.items()
+        }
 
     def read(self, tensor: Tensor) -> Tensor:
         """A tensor of x's shape as a stream. It is copied only if no view will do."""
@@ -98,8 +103,8 @@ class Call:
         return stream if self.options.is_residual else None
 
     def weight(self, name: str) -> Tensor:
-        """One that is known to be present."""
-        weight = self.weights[name]
+        """A matrix that is known to be present."""
+        weight = self.given_weights[name]
         assert weight is not None
         return weight
 
@@ -107,8 +112,7 @@ class Call:
         return self.weight(name).to(self.options.dtype)
 
     def norm(self, name: str) -> Norm:
-        eps = max(self.options.eps, _SMALLEST_EPS)
-        return Norm(self.weights[f"{name}_weight"], self.weights[f"{name}_bias"], eps)
+        return Norm(self.weights[f"{name}_weight"], self.weights[f"{name}_bias"], self.eps)
 
     def as_matrix(self, dout: Tensor, grid: Grid, update_mask: Tensor | None) -> Tensor:
         """The gradient of an update that has no gate, on a grid with no padding."""
@@ -124,7 +128,7 @@ class Call:
         return weight | self.bias_gradient(name, dresult)
 
     def bias_gradient(self, name: str, dresult: Tensor) -> Gradients:
-        if self.weights[f"{name}_bias"] is None:
+        if self.given_weights[f"{name}_bias"] is None:
             return {}
         return {f"{name}_bias": dresult.sum(0, dtype=wide(dresult.dtype))}
 

@@ -9,14 +9,21 @@ from torch import Tensor
 from evoformer import _usage
 from evoformer._ops.pair_layers import checks
 from evoformer._ops.pair_layers.cpu import TorchStages
+from evoformer._ops.pair_layers.fused import multiplication, self_attention, transition
 from evoformer._ops.pair_layers.gpu import KernelStages
 from evoformer._ops.pair_layers.layer import Call, Inputs, Layer, Options
 from evoformer._ops.pair_layers.layer_norm import LAYER_NORM
-from evoformer._ops.pair_layers.stages import Stages
+from evoformer._ops.pair_layers.units import FUSED_CHANNELS
 from evoformer._torch import placement
 
 # Blocks of a smaller x would save a few megabytes, and take many times as long to launch.
 SMALLEST_LEAN_IN_PLACE = 2**24
+
+_FUSED: dict[str, Any] = {
+    "triangle_multiplicative_update": multiplication,
+    "triangle_self_attention": self_attention,
+    "transition": transition,
+}
 
 # The products' dtype is already chosen, and autocast must not choose again.
 _without_autocast = torch._C._DisableAutocast
@@ -28,10 +35,10 @@ def forward(
     """The output and, if it is saving, what the backward pass needs beside the inputs."""
     if inputs.x.numel() == 0:
         return empty_results(layer, inputs, options)
-    call = _call(layer, inputs, options, options.result_dtype(inputs.x))
+    call, passes = _call(layer, inputs, options, options.result_dtype(inputs.x))
     _count(layer, call)
     with _without_autocast():
-        saved = layer.forward(call, is_saving)
+        saved = passes.forward(call, is_saving)
     assert call.result is not None
     return call.result, saved
 
@@ -40,13 +47,13 @@ def forward_in_place(layer: Layer, inputs: Inputs, options: Options, must_be_lea
     x = inputs.x
     if x.numel() == 0:
         return
-    call = _call(layer, inputs, options, x.dtype)
+    call, passes = _call(layer, inputs, options, x.dtype)
     _count(layer, call)
     call.is_lean |= must_be_lean and call.elements >= SMALLEST_LEAN_IN_PLACE
     if call.x.data_ptr() == x.data_ptr():  # the stream is a view, and not a copy
         call.result = x
     with _without_autocast():
-        layer.forward(call, False)
+        passes.forward(call, False)
     assert call.result is not None
     if call.result is not x:
         x.copy_(call.result)
@@ -62,14 +69,14 @@ def backward(
 
     `tensors` are the inputs, and then what the forward pass saved.
     """
-    inputs, saved = layer.inputs(tensors), tensors[len(tensors) - layer.saved_count :]
+    inputs, saved = layer.inputs(tensors), tensors[3 + len(layer.axes) :]
     x, learned = inputs.x, learned_weights(inputs, is_learning)
     if x.numel() == 0:
         return tuple(tensor.new_zeros(tensor.shape) for tensor in (x, *learned.values()))
-    call = _call(layer, inputs, options, x.dtype)
+    call, passes = _call(layer, inputs, options, x.dtype)
     with _without_autocast():
         stream = call.read(dout.to(options.result_dtype(x)))
-        gradients = layer.backward(call, stream, saved, is_learning)
+        gradients = passes.backward(call, stream, saved, is_learning)
     assert call.result is not None
     return call.result, *(_own(gradients[name], w.dtype) for name, w in learned.items())
 
@@ -92,16 +99,22 @@ def empty_results(layer: Layer, inputs: Inputs, options: Options) -> tuple[Tenso
     return out, [x.new_empty(shape, dtype=dtype) for shape, dtype in saved]
 
 
-def _call(layer: Layer, inputs: Inputs, options: Options, result_dtype: torch.dtype) -> Call:
+def _call(
+    layer: Layer, inputs: Inputs, options: Options, result_dtype: torch.dtype
+) -> tuple[Call, Any]:
+    """The call, and what has its `forward` and `backward`: the layer, or a module of fused/."""
     x = inputs.x
     place, sizes = placement.locate(x), {"C": x.shape[-1], **layer.measure(inputs.weights)}
-    stages: Stages
     # The public functions refuse a call past the limits. cuEquivariance's route only says so.
     if place is None or checks.past_limits(x, sizes):
         stages = TorchStages(x.device, options.dtype)
-    else:
-        stages = KernelStages(place, options.dtype)
-    return Call(layer, stages, inputs, options, result_dtype)
+        return Call(layer, stages, inputs, options, result_dtype), layer
+    kernels, fused = KernelStages(place, options.dtype), _FUSED.get(layer.name)
+    is_fused = (
+        fused and sizes["C"] in FUSED_CHANNELS and layer.shards is None
+        and fused.fits(sizes) and kernels.has_fused_kernels()
+    )  # fmt: skip
+    return Call(layer, kernels, inputs, options, result_dtype), fused if is_fused else layer
 
 
 def _count(layer: Layer, call: Call) -> None:

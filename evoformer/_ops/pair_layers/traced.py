@@ -46,7 +46,9 @@ def _register(layer: Layer) -> None:
     def forward(*arguments: Any) -> Any:
         inputs, options = layer.inputs(arguments), Options(*arguments[-_OPTION_COUNT:])
         checks.measure(layer, inputs)
-        return _pack(*passes.forward(layer, inputs, options, True))
+        out, saved = passes.forward(layer, inputs, options, True)
+        # Some kernels would save more, but a traced program must run on any.
+        return _pack(out, saved[: layer.saved_count])
 
     @forward.register_fake
     def _(*arguments: Any) -> Any:

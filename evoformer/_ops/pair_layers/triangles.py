@@ -37,7 +37,7 @@ class Triangles:
         if self.stages.dtype is torch.float16:
             # A sum over all tokens can overflow. So the product is stored as a mean, and large
             # edges shrink with the mask. The norm that follows undoes both.
-            shrink = _shrinkage(call)
+            shrink = shrinkage(call)
             assert self.keep is not None
             self.keep.mul_(shrink)
             self.norm_out, self.scale = self.norm_out._replace(eps_factor=shrink**4), float(side)
@@ -97,7 +97,7 @@ class Triangles:
         return keep.view(-1)
 
 
-def _shrinkage(call: Call) -> Tensor:
+def shrinkage(call: Call) -> Tensor:
     """The power of two, at most 1, that brings the largest edges' usual size within the limit.
 
     It follows from the weights, and stays on their device, so the host waits for nothing.
