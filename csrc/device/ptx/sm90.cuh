@@ -5,6 +5,12 @@
 
 namespace evo::ptx {
 
+// The maximum of each 16-bit half, as an unsigned integer.
+__device__ __forceinline__ u32 larger_halves(u32 a, u32 b) {
+  asm("max.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 // Barriers and TMA name shared memory by its 32-bit address.
 
 __device__ __forceinline__ void barrier_init(u32 barrier, int arrivals) {

@@ -3,12 +3,22 @@
 // Any reference gives the same result, as long as the weights neither overflow nor underflow. The
 // quick softmax keeps it at zero, so it needs no maximum, rescaling or branch, and checks the range
 // at the end. The careful one is the usual online softmax, whose reference is the running maximum.
-// It runs when that check fails, or when the quick one does not apply.
+// It runs when that check fails, or when the quick one does not apply. Between them is the steady
+// one, which keeps the reference that a careful tile left for as long as the weights fit.
 #pragma once
 
 #include "ops/attention/work_tile.cuh"
 
 namespace evo::attention {
+
+// Of the lane's part of one query's output.
+template <int Width>
+__device__ __forceinline__ float size_of(const float (*out)[4], int half) {
+  float size = 0.0f;
+#pragma unroll
+  for (int j = 0; j < Width / 8; ++j) size += fabsf(out[j][2 * half]) + fabsf(out[j][2 * half + 1]);
+  return size;
+}
 
 template <class Mma>
 struct Softmax {
@@ -47,17 +57,14 @@ struct Softmax {
     bool in_range = true;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float size = 0.0f;
-#pragma unroll
-      for (int j = 0; j < Width / 8; ++j)
-        size += fabsf(out[j][2 * half]) + fabsf(out[j][2 * half + 1]);
+      const float size = size_of<Width>(out, half);
       in_range &= (sum[half] >= kSmallestSum) & (sum[half] <= 0x1p120f) & (size < infinity()) &
                   ((sum[half] >= 0x1p-4f) | (size >= 0x1p-100f));
     }
     return in_range;
   }
 
-  // Turns one tile of q k^T into weights, adds them to `sum`, and rescales `out`.
+  // Turns one tile of q k^T into weights, which the caller must add to `sum`, and rescales `out`.
   template <int J, int OutJ>
   __device__ __forceinline__ void weigh_carefully(typename Mma::Pair (&weights)[J][2],
                                                   float (&logits)[J][4], const float (&bias)[J][4],
@@ -72,7 +79,6 @@ struct Softmax {
       weights[j][half] = Mma::pair(ptx::exp2(logits[j][2 * half] - reference[half]),
                                    ptx::exp2(logits[j][2 * half + 1] - reference[half]));
     }
-    add_to_sums(weights);
   }
 
   template <int J>

@@ -66,8 +66,8 @@ struct Forward : Block<Config, Kernel::forward> {
           softmax[r].weigh_carefully(weights, logits, bias, stage.vectors[r], p.scale_log2, out[r]);
         } else {
           softmax[r].weigh_quickly(weights, logits, bias, stage.vectors[r], p.scale_log2);
-          softmax[r].add_to_sums(weights);
         }
+        softmax[r].add_to_sums(weights);
         Mma::gemm_nn(out[r], weights, stage.tensor[1][r][0]);
       }
     });
