@@ -1,7 +1,7 @@
 """What each of the three layers declares, and the call that its passes are given."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from torch import Tensor
 from evoformer._ops.pair_layers.plan import Grid
 from evoformer._ops.pair_layers.shards import Shards
 from evoformer._ops.pair_layers.stages import Gated, Norm, Stages, aligned, wide
+from evoformer._torch.placement import Place
 
 Weights = Mapping[str, Tensor | None]
 Gradients = dict[str, Tensor]
@@ -46,6 +47,19 @@ class Inputs(NamedTuple):
     weights: Weights
 
 
+# The output, and what the backward pass needs beside the inputs.
+Results = tuple[Tensor, Sequence[Tensor]]
+# Also takes the output, if that is to be x, and whether to save.
+Run = Callable[[Place, Inputs, Tensor | None, bool], Results]
+
+
+class Repeat(NamedTuple):
+    """A forward pass that is planned once for a kind of call, and then needs only addresses."""
+
+    run: Run
+    needs_copies: bool  # of some inputs, so each call must still go through a Call
+
+
 class Call:
     """One pass of a layer. Its streams are transposed if the layer is, so no pass need know."""
 
@@ -57,9 +71,11 @@ class Call:
         options: Options,
         result_dtype: torch.dtype,
     ) -> None:
-        x, mask, update_mask, self.given_weights = inputs
+        x, mask, update_mask, self.given_weights = self.inputs = inputs
+        # Under this a pass may keep a Repeat, for later calls of the same kind.
+        self.key: Hashable = None
         self.stages, self.options, self.eps = stages, options, max(options.eps, _SMALLEST_EPS)
-        self._shape, self._result_dtype = x.shape, result_dtype
+        self._shape, self.result_dtype = x.shape, result_dtype
         self.shards = layer.shards
         rows, columns = x.shape[-3:-1] if layer.takes_pairs else (1, math.prod(x.shape[:-1]))
         self._stream_shape = -1, rows, columns, x.shape[-1]
@@ -90,8 +106,11 @@ class Call:
 
     def result_stream(self) -> Tensor:
         if self.result is None:
-            self.result = self.stages.empty(*self._shape, dtype=self._result_dtype)
-        return self._oriented(self.result.view(self._stream_shape))
+            self.result = self.stages.empty(*self._shape, dtype=self.result_dtype)
+        return self.as_stream(self.result)
+
+    def as_stream(self, result: Tensor) -> Tensor:
+        return self._oriented(result.view(self._stream_shape))
 
     def finish_rows(self, output: Gated, grid: Grid, rows: tuple[slice, slice]) -> None:
         """Ends a lean pass for a slice of the batch and of its rows."""

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from evoformer._ops.pair_layers import gpu, passes
+from evoformer._ops.pair_layers import passes
 from evoformer._ops.pair_layers.fused import transition
 from evoformer._ops.pair_layers.units import FUSED_CHANNELS
 from evoformer._torch import routing
@@ -13,15 +13,6 @@ from tests.ops.pair_layers.cases import LAYERS, MIXED, TRANSITIONS, Precision, p
 from tests.ops.pair_layers.reference import assert_right, check
 
 HALVES = Precision(BF16, F32), MIXED, Precision(F16, F16), Precision(F32, F32, F16)
-
-
-@pytest.fixture
-def fused(one_family, monkeypatch):
-    """Without a stage that each layer's general path needs."""
-    if one_family.name == "cpu":
-        pytest.skip("has no kernels")
-    monkeypatch.delattr(gpu.KernelStages, "gate")
-    return one_family
 
 
 def draw(layer, side, channels, precision=MIXED, factor=2, **options):

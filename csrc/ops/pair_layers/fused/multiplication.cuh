@@ -47,7 +47,7 @@ __device__ __forceinline__ void run(const Tile<T, C, Kernel::edges>& tile) {
         [&](int j, int i) { both[j][i] *= keep.factors[i / 2] * sigmoid(both[4 + j][i]); });
     Operand<32> edges;
     keep.template round<32>(edges, both);
-    tile.strip.template write_planes<32>(p.planes, line, edges);
+    tile.strip.template write_planes<32>(p.planes, line, edges, p.lines - line);
   }
 }
 

@@ -204,13 +204,15 @@ struct Strip {
     }
   }
 
+  // Only the first `count`, which is a multiple of 8.
   template <int Width>
-  __device__ __forceinline__ void write_planes(const Matrix& planes, int channel,
-                                               Pairs pairs) const {
+  __device__ __forceinline__ void write_planes(const Matrix& planes, int channel, Pairs pairs,
+                                               int count = Width) const {
     T* const own = plane(planes, channel + channel_of(g));
+    const bool is_wanted = count == Width || channel_of(g) < count;
 #pragma unroll
     for (int j = 0; j < Width / 8; ++j) {
-      write_transposed(own + channel_of(8 * j) * planes.pitch, pairs[j], true);
+      write_transposed(own + channel_of(8 * j) * planes.pitch, pairs[j], is_wanted);
     }
   }
 

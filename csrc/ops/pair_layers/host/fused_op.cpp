@@ -10,7 +10,7 @@ struct Launch {
 
 // All but the addresses.
 struct Plan {
-  bool gives_weight_gradients;
+  bool gives_weight_gradients, is_packed;
   Params params;
   union {
     PackParams pack;
@@ -18,7 +18,6 @@ struct Plan {
   };
   Launch launches[2];
   int launch_count;
-  i64 vectors;  // in the workspace, after the slabs
 };
 
 namespace {
@@ -51,6 +50,9 @@ int check(const Problem& p, const Planner& planner) {
                 tokens);
   }
   constexpr int kLinesOverChannels[] = {2, 0, 3, 0, kMaxFactor};
+  // The edges may end in part of a slab, whose other lines are still projected.
+  const bool gives_edges = p.stage == EVO_EDGES;
+  const int end = p.first_line + (gives_edges ? ceil_div(p.lines, 32) * 32 : p.lines);
   const char* fault = nullptr;
   if (p.stage < EVO_EDGES || p.stage > EVO_TRANSITION) {
     fault = "is unknown";
@@ -58,9 +60,10 @@ int check(const Problem& p, const Planner& planner) {
              (p.channels != 64 && p.channels != 128 && p.channels != 256)) {
     fault = "has no kernel";
   } else if (tokens < 1 || p.heads < 0 || p.heads > kMaxHeads || p.first_line < 0 || p.lines < 0 ||
-             p.first_line + p.lines > kLinesOverChannels[p.stage] * p.channels) {
+             end > kLinesOverChannels[p.stage] * p.channels) {
     fault = "is empty or too large";
-  } else if (p.lines % kSlabLines || (p.stage <= EVO_PRODUCT && tokens % kStrip)) {
+  } else if ((p.first_line | p.lines) % (gives_edges ? 8 : kSlabLines) ||
+             (p.stage <= EVO_PRODUCT && tokens % kStrip)) {
     fault = "ends in part of a slab or strip";
   }
   return fault ? fail(planner.error, EVO_BAD_PROBLEM, "the layer's fused stage %s", fault) : EVO_OK;
@@ -146,7 +149,6 @@ int make_plan(const Problem& problem, Planner& planner, Plan* plan) {
   pack.channels = problem.channels, pack.is_backward = problem.flags & EVO_BACKWARD;
   for (int i = 0; i < kMaxWeights; ++i) pack.weights[i].type = Type(problem.weight_types[i]);
   add_vectors(problem, &pack);
-  use(planner, kWeightsSlot, problem, 0, "pack", 0);
 
   const auto add_kernel = [&](Kernel kernel) {
     const Shape shape = shape_of(planner.features, kernel, problem.channels);
@@ -156,13 +158,18 @@ int make_plan(const Problem& problem, Planner& planner, Plan* plan) {
     use(planner, slot, problem, problem.channels, kNames[int(kernel)], shape.shared_bytes);
   };
   const Kernel kernel = pack.is_backward ? kBackwardKernels[problem.stage] : Kernel(problem.stage);
+  const bool is_packed_once = problem.flags & EVO_PACKED_ONCE;
+  plan->is_packed = is_packed_once && (kernel == Kernel::product || kernel == Kernel::attended);
+  if (is_packed_once && kernel == Kernel::edges) add_slabs(problem, Kernel::product, &pack);
+  if (is_packed_once && kernel == Kernel::qkv) add_slabs(problem, Kernel::attended, &pack);
   add_kernel(kernel);
   if (!reaches_x(problem.channels) &&
       (kernel == Kernel::edges_backward || kernel == Kernel::transition_backward)) {
     add_kernel(Kernel::gradient_of_x);
   }
-  planner.reserve(pack.slab_count * slab_bytes(problem.channels));
-  plan->vectors = planner.reserve(vector_bytes(problem.channels));
+  if (plan->is_packed) return EVO_OK;
+  use(planner, kWeightsSlot, problem, 0, "pack", 0);
+  planner.reserve(vector_bytes(problem.channels) + pack.slab_count * slab_bytes(problem.channels));
   return EVO_OK;
 }
 
@@ -183,15 +190,16 @@ int run(const Plan& plan, const Operands& at, const Queue& queue) {
 
   PackParams pack = plan.pack;
   set_addresses(pack.weights, at, offsetof(Operands, w0));
-  pack.packed_slabs = queue.workspace<char>(0);
-  p.vectors = pack.packed_vectors = queue.workspace<float>(plan.vectors);
+  char* const packed = plan.is_packed ? static_cast<char*>(at.packed) : queue.workspace<char>(0);
+  p.vectors = pack.packed_vectors = reinterpret_cast<float*>(packed);
+  pack.packed_slabs = packed + vector_bytes(pack.channels);
   for (int i = 0; i < pack.segment_count; ++i) {
     const Segment& segment = pack.segments[i];
     p.has_biases |= segment.start >= kOutBias * pack.channels && pack.weights[segment.weight].data;
   }
   const int pack_blocks =
       pack.slab_count * pack.channels / 64 + ceil_div(kEnd * pack.channels, kPackThreads);
-  EVO_TRY(queue.launch(kWeightsSlot, pack_blocks, kPackThreads, &pack));
+  if (!plan.is_packed) EVO_TRY(queue.launch(kWeightsSlot, pack_blocks, kPackThreads, &pack));
 
   const int tiles = ceil_div(p.tokens, kTileTokens);
   const int blocks = tiles < queue.multiprocessors() ? tiles : queue.multiprocessors();
@@ -211,7 +219,7 @@ int run(const Plan& plan, const Operands& at, const Queue& queue) {
 const evo_fact kFacts[] = {
     EVO_CONSTANT(EVO_EDGES), EVO_CONSTANT(EVO_PRODUCT), EVO_CONSTANT(EVO_QKV),
     EVO_CONSTANT(EVO_ATTENDED), EVO_CONSTANT(EVO_TRANSITION), EVO_CONSTANT(EVO_RESIDUAL),
-    EVO_CONSTANT(EVO_GATED), EVO_CONSTANT(EVO_WEIGHT_GRADIENTS),
+    EVO_CONSTANT(EVO_GATED), EVO_CONSTANT(EVO_WEIGHT_GRADIENTS), EVO_CONSTANT(EVO_PACKED_ONCE),
 
     EVO_STRUCT(Strides), EVO_FIELD(Strides, batch), EVO_FIELD(Strides, row),
     EVO_FIELD(Strides, column), EVO_FIELD(Strides, channel), EVO_FIELD(Strides, type),
@@ -228,7 +236,8 @@ const evo_fact kFacts[] = {
     EVO_IN_BOTH(projections), EVO_IN_BOTH(dprojections), EVO_IN_BOTH(attended),
     EVO_IN_BOTH(hidden), EVO_IN_BOTH(dhidden), EVO_IN_BOTH(standardised), EVO_IN_BOTH(dupdate),
 
-    EVO_STRUCT(Operands), EVO_FIELD(Operands, shrinkage), EVO_FIELD(Operands, sums),
+    EVO_STRUCT(Operands), EVO_FIELD(Operands, shrinkage), EVO_FIELD(Operands, packed),
+    EVO_FIELD(Operands, sums),
     EVO_WEIGHT(0), EVO_WEIGHT(1), EVO_WEIGHT(2), EVO_WEIGHT(3), EVO_WEIGHT(4), EVO_WEIGHT(5),
     EVO_WEIGHT(6), EVO_WEIGHT(7), EVO_WEIGHT(8), EVO_WEIGHT(9), EVO_WEIGHT(10), EVO_WEIGHT(11),
 

@@ -31,6 +31,9 @@ enum FusedFlag {
   EVO_GATED = 32,  // the transition has a gate
   // In place of the stage, its layer's: sums -> the gradients of the norms and of what follows them
   EVO_WEIGHT_GRADIENTS = 64,
+  // A forward pass's first stage packs the weights of its last too, which takes that one's
+  // workspace as `packed`.
+  EVO_PACKED_ONCE = 128,
 };
 
 // In elements.
@@ -62,7 +65,8 @@ struct Operands {
   void *planes, *dplanes, *projections, *dprojections, *attended, *hidden, *dhidden, *standardised;
   void* dupdate;
   void* shrinkage;  // one float32
-  void* sums;       // float32 [lines, channels]
+  void* packed;
+  void* sums;  // float32 [lines, channels]
   // Contiguous, and in the order of the layer's arguments.
   void *w0, *w1, *w2, *w3, *w4, *w5, *w6, *w7, *w8, *w9, *w10, *w11;
   void *dw0, *dw1, *dw2, *dw3, *dw4, *dw5, *dw6, *dw7, *dw8, *dw9, *dw10, *dw11;

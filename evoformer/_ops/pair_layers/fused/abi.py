@@ -2,6 +2,7 @@
 
 import ctypes
 import enum
+from collections.abc import Sequence
 
 from evoformer.runtime.abi import Extent, Flag, OpProblem, Type
 
@@ -21,6 +22,7 @@ class FusedFlag(enum.IntFlag):
     RESIDUAL = 16
     GATED = 32
     WEIGHT_GRADIENTS = 64
+    PACKED_ONCE = 128
 
 
 STREAMS = ("x", "dout", "result", "update_mask", "mask", "dbias")
@@ -30,6 +32,28 @@ MATRICES = (
 )
 WEIGHTS = tuple(f"w{index}" for index in range(MAX_WEIGHTS))
 GRADIENTS = tuple(f"d{name}" for name in WEIGHTS)
+_ABSENT = (0,) * (len(WEIGHTS) + len(GRADIENTS))
+
+
+def forward_operands(
+    weights: Sequence[int],
+    x: int,
+    *,
+    result: int = 0,
+    update_mask: int = 0,
+    mask: int = 0,
+    planes: int = 0,
+    projections: int = 0,
+    attended: int = 0,
+    shrinkage: int = 0,
+    packed: int = 0,
+) -> tuple[int, ...]:
+    """The addresses in the order of Problem.operands."""
+    return (
+        x, 0, result, update_mask, mask, 0,
+        planes, 0, projections, 0, attended, 0, 0, 0, 0,
+        shrinkage, packed, 0, *weights, *_ABSENT[len(weights) :],
+    )  # fmt: skip
 
 
 class Strides(ctypes.Structure):
@@ -38,7 +62,7 @@ class Strides(ctypes.Structure):
 
 class Problem(OpProblem):
     op = "fused_layers"
-    operands = (*STREAMS, *MATRICES, "shrinkage", "sums", *WEIGHTS, *GRADIENTS)
+    operands = (*STREAMS, *MATRICES, "shrinkage", "packed", "sums", *WEIGHTS, *GRADIENTS)
     enums = (Stage, FusedFlag)
 
     _fields_ = (
@@ -70,6 +94,8 @@ class Problem(OpProblem):
             )
             span = (lines - 1) * getattr(self, operand) + length
             return Extent(span * Type(self.type).bytes, self._writes(operand), False)
+        if operand == "packed":  # the vectors, and two square weights
+            return Extent((13 + self.channels) * self.channels * Type.F32.bytes, False, False)
         if operand in ("shrinkage", "sums"):
             lines = (6 * self.channels, 4 * self.channels + MAX_HEADS, self._width("dprojections"))
             count = 1 if operand == "shrinkage" else lines[self.stage // 2] * self.channels

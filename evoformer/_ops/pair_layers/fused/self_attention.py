@@ -8,11 +8,19 @@ import torch
 from torch import Tensor
 
 from evoformer._ops.attention import passes as attention
-from evoformer._ops.pair_layers.fused.abi import MAX_HEADS, Stage
-from evoformer._ops.pair_layers.fused.stages import FusedStages, line_sums
-from evoformer._ops.pair_layers.layer import LEAN_SHARE, Call, Gradients
+from evoformer._ops.pair_layers.fused.abi import MAX_HEADS, Stage, forward_operands
+from evoformer._ops.pair_layers.fused.stages import (
+    FusedStages,
+    address,
+    addresses,
+    line_sums,
+    outline,
+)
+from evoformer._ops.pair_layers.layer import LEAN_SHARE, Call, Gradients, Inputs, Results, Run
 from evoformer._ops.pair_layers.plan import Grid
 from evoformer._ops.pair_layers.stages import aligned
+from evoformer._torch.placement import Place
+from evoformer.runtime.abi import Flag
 
 _STRIP = 16  # planes hold a multiple of this many tokens
 
@@ -24,25 +32,16 @@ def fits(sizes: dict[str, int]) -> bool:
 class _Projections(FusedStages):
     def __init__(self, call: Call, is_backward: bool = False) -> None:
         self.heads = len(call.weight("bias_weight"))
-        super().__init__(call, is_backward, self.heads)
+        mask = None if call.mask is None else call.mask[:, :, None, None]
+        super().__init__(call, is_backward, self.heads, mask)
         self.grid = Grid(*call.x.shape[:3])
-        self.mask = None if call.mask is None else call.mask[:, :, None, None]
-
-    def bias_planes(self) -> Tensor:
-        return self.empty(self.heads, -(-self.grid.tokens() // _STRIP) * _STRIP)
+        self.planes_shape = self.heads, -(-self.grid.tokens() // _STRIP) * _STRIP
 
     def project(self) -> tuple[Tensor, Tensor]:
         """q, k and v side by side, and the pair bias's planes."""
-        qkv, planes = self.empty(self.grid.tokens(), 3 * self.channels), self.bias_planes()
-        self.launch(
-            Stage.QKV,
-            self.grid,
-            0,
-            3 * self.channels,
-            x=self.call.x,
-            projections=qkv,
-            planes=planes,
-        )
+        lines, planes = 3 * self.channels, self.empty(*self.planes_shape)
+        qkv = self.empty(self.grid.tokens(), lines)
+        self.launch(Stage.QKV, self.grid, 0, lines, x=self.call.x, projections=qkv, planes=planes)
         return qkv, planes
 
     def by_head(self, matrix: Tensor, grid: Grid) -> Sequence[Tensor]:
@@ -61,18 +60,51 @@ def forward(call: Call, is_saving: bool) -> Sequence[Tensor]:
     if call.is_lean and not is_saving:
         _forward_by_rows(call, p)
         return []
-    qkv, planes = p.project()
+    return p.repeat(_plan_forward, is_saving)
+
+
+def _plan_forward(p: _Projections) -> Run:
+    lines = 3 * p.channels
+    for_qkv, for_planes = p.allocation(p.grid.tokens(), lines), p.allocation(*p.planes_shape)
+    qkv, planes = outline(*for_qkv), outline(*for_planes)
+    first = p.plan(Stage.QKV, p.grid, lines, x=p.call.x, projections=qkv, planes=planes)
+
     q, k, v = p.by_head(qkv, p.grid)
-    attended, statistics = attention.forward(
-        q, k, v, p.pair_bias(planes), p.mask, None, "tokens", 0, is_saving
-    )
-    saved = [] if statistics is None else [attended, statistics, qkv, planes]
-    del q, k, v, qkv
-    p.launch(
-        Stage.ATTENDED, p.grid, x=call.x, attended=attended.view(-1, p.channels),
-        update_mask=call.update_mask, result=call.result_stream(),
-    )  # fmt: skip
-    return saved
+    mask = None if p.mask is None else outline(p.mask.shape, p.mask.stride(), p.mask.dtype)
+    bias = p.pair_bias(planes)
+    core = attention.forward_plan(p.ordinal, q, k, v, bias, mask, None, "tokens", int(Flag.ALIGNED))
+    (for_attended, for_statistics), step = core.results, p.channels * qkv.element_size()
+    matrix = outline(*for_attended).view(-1, p.channels)
+    last, for_result = p.plan_last(Stage.ATTENDED, p.grid, attended=matrix)
+
+    def run(place: Place, inputs: Inputs, result: Tensor | None, is_saving: bool) -> Results:
+        (_, stream, allocate), (x, mask, update_mask, weights) = place, inputs
+        qkv, planes = allocate(*for_qkv), allocate(*for_planes)
+        at_x, at_q, at_planes = x.data_ptr(), qkv.data_ptr(), planes.data_ptr()
+        at_weights = addresses(weights)
+        operands = forward_operands(at_weights, at_x, projections=at_q, planes=at_planes)
+        _workspace, packed = first.launch_and_keep(stream, allocate, operands)
+
+        attended = allocate(*for_attended)
+        statistics = allocate(*for_statistics) if is_saving else None
+        operands = (
+            at_q, at_q + step, at_q + 2 * step, address(mask), at_planes,
+            attended.data_ptr(), address(statistics),
+            0, 0, 0, 0, 0, 0,  # the gradients
+        )  # fmt: skip
+        core.launch(stream, allocate, operands)
+        saved = () if statistics is None else (attended, statistics, qkv, planes)
+        del qkv
+
+        result = allocate(*for_result) if result is None else result
+        operands = forward_operands(
+            at_weights, at_x, attended=attended.data_ptr(), packed=packed,
+            result=result.data_ptr(), update_mask=address(update_mask),
+        )  # fmt: skip
+        last.launch(stream, allocate, operands)
+        return result, saved
+
+    return run
 
 
 def _forward_by_rows(call: Call, p: _Projections) -> None:
@@ -83,7 +115,7 @@ def _forward_by_rows(call: Call, p: _Projections) -> None:
     count = min(max(int(room // (4.1 * channels * side)), 1), side)
     count = math.ceil(side / math.ceil(side / count))
     grid = Grid(1, count, side)
-    qkv, planes = p.empty(grid.tokens(), 3 * channels), p.bias_planes()
+    qkv, planes = p.empty(grid.tokens(), 3 * channels), p.empty(*p.planes_shape)
     p.launch(Stage.QKV, p.grid, x=call.x, planes=planes)
     (q, k, v), bias = p.by_head(qkv, grid), p.pair_bias(planes)
 

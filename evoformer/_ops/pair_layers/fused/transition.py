@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from evoformer._ops.pair_layers.fused.abi import MAX_FACTOR, SLAB_LINES, Stage
-from evoformer._ops.pair_layers.fused.stages import FusedStages, line_sums
-from evoformer._ops.pair_layers.layer import Call, Gradients
+from evoformer._ops.pair_layers.fused.abi import MAX_FACTOR, SLAB_LINES, Stage, forward_operands
+from evoformer._ops.pair_layers.fused.stages import FusedStages, address, addresses, line_sums
+from evoformer._ops.pair_layers.layer import Call, Gradients, Inputs, Results, Run
 from evoformer._ops.pair_layers.plan import Grid
+from evoformer._torch.placement import Place
 
 # Of a chunk's projections. Smaller chunks would leave many SMs idle at each one's end.
 CHUNK_ELEMENTS = 3 * 2**27
@@ -19,11 +20,24 @@ def fits(sizes: dict[str, int]) -> bool:
 
 
 def forward(call: Call, is_saving: bool) -> Sequence[Tensor]:
-    FusedStages(call).launch(
-        Stage.TRANSITION, Grid(*call.x.shape[:3]), 0, len(call.weight("up_weight")),
-        x=call.x, update_mask=call.update_mask, result=call.result_stream(),
-    )  # fmt: skip
-    return []
+    return FusedStages(call).repeat(_plan_forward, is_saving)
+
+
+def _plan_forward(stages: FusedStages) -> Run:
+    grid, width = Grid(*stages.call.x.shape[:3]), len(stages.call.weight("up_weight"))
+    whole, for_result = stages.plan_last(Stage.TRANSITION, grid, width)
+
+    def run(place: Place, inputs: Inputs, result: Tensor | None, is_saving: bool) -> Results:
+        (_, stream, allocate), (x, _, update_mask, weights) = place, inputs
+        result = allocate(*for_result) if result is None else result
+        operands = forward_operands(
+            addresses(weights), x.data_ptr(),
+            result=result.data_ptr(), update_mask=address(update_mask),
+        )  # fmt: skip
+        whole.launch(stream, allocate, operands)
+        return result, ()
+
+    return run
 
 
 def backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bool) -> Gradients:
