@@ -48,6 +48,25 @@ struct Softmax {
     }
   }
 
+  // The same for weights that stay floats, to which it is as cheap to add the mask.
+  template <int J>
+  static __device__ __forceinline__ void weigh_quickly(float2 (&weights)[J][2],
+                                                       const float (&products)[J][4],
+                                                       const float (&bias)[J][4], const float* mask,
+                                                       float scale) {
+    Columns<8 * J> keys;
+    read_columns<Mma>(keys, mask);
+#pragma unroll
+    for (int j = 0; j < J; ++j) {
+      float x[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        x[i] = ptx::exp2(fmaf(products[j][i], scale, bias[j][i]) + keys[j][i % 2]);
+      }
+      weights[j][0] = Mma::pair(x[0], x[1]), weights[j][1] = Mma::pair(x[2], x[3]);
+    }
+  }
+
   // The quick softmax's range check. A sum must not overflow. Nor may it be so small that `out`,
   // which is not yet divided by it, has underflowed. In fp16 the weights can underflow too, so the
   // sum must be at least 1: each weight is then no smaller than it would be when normalised.

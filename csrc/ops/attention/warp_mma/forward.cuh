@@ -13,9 +13,8 @@ struct Forward : Block<Config, Kernel::forward> {
   using Stage = typename B::Stage;
   using B::B, B::p, B::work, B::kRows, B::kTile, B::kWidth;
 
-  // Only bf16 on tensor cores tries the quick softmax. Real logits overflow fp16 too often for the
-  // attempt to pay, and the other precisions gain too little.
-  static constexpr bool kTriesQuickly = Mma::kTensorCores && is_same<typename B::T, bf16>;
+  // Real logits overflow fp16 too often for the quick softmax to pay, and FMA gains too little.
+  static constexpr bool kTriesQuickly = Mma::kTensorCores && !is_same<typename B::T, f16>;
 
   Softmax<Mma> softmax[kRows];
   Fragment<kWidth> out[kRows];
@@ -53,7 +52,7 @@ struct Forward : Block<Config, Kernel::forward> {
   __device__ __forceinline__ void loop(const KeyRange& keys) {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) softmax[r] = {}, clear(out[r]);
-    const auto source = B::key_source(Careful ? kAddends : kFactors);
+    const auto source = B::key_source(Careful || B::kIsTf32 ? kAddends : kFactors);
     Fragment<kTile> bias;
     B::stream(keys.begin, keys.end, p.queries, source, bias, [&](const Stage& stage, int) {
 #pragma unroll
@@ -85,7 +84,7 @@ struct Forward : Block<Config, Kernel::forward> {
 #pragma unroll 1
     for (int key = 0; key < p.keys; key += kTile) {
       B::load(tiles, v, key, p.keys);
-      B::await_loads();
+      B::await_loads(tiles);
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
         if (r < work.rows) Mma::gemm_nn(out[r], ones, tiles[r][0]);
