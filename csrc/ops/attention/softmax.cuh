@@ -83,6 +83,36 @@ struct Softmax {
     return in_range;
   }
 
+  // Whether the warp may take a steady step. Each reference is then a logit of its query's own, so
+  // the sum is at least 1 and no weight that matters underflows. It is also so far above a False
+  // key's logit that such a key needs no replacing.
+  __device__ __forceinline__ bool is_settled() const {
+    return __all_sync(kAllLanes, (sum[0] > 0.0f) & (sum[1] > 0.0f) &
+                                     (fminf(reference[0], reference[1]) > kMaskedOut));
+  }
+
+  // Turns one tile of q k^T into weights. If any is too large, the caller must weigh it carefully.
+  template <int J>
+  __device__ __forceinline__ void weigh_steadily(u32 (&weights)[J][2],
+                                                 const float (&products)[J][4],
+                                                 const float (&bias)[J][4], const float* mask,
+                                                 float scale) const {
+#pragma unroll
+    for (int j = 0; j < J; j += 2) {
+      float keys[4];
+      read_columns<Mma>(keys, mask, j);
+#pragma unroll
+      for (int n = 0; n < 4; ++n) {
+        const int group = j + n / 2, half = n % 2;
+        const auto weight = [&](int i) {
+          const float logit = fmaf(products[group][2 * half + i], scale, bias[group][2 * half + i]);
+          return ptx::exp2(logit + keys[n / 2 * 2 + i] - reference[half]);
+        };
+        weights[group][half] = Mma::pair(weight(0), weight(1));
+      }
+    }
+  }
+
   // Turns one tile of q k^T into weights, which the caller must add to `sum`, and rescales `out`.
   template <int J, int OutJ>
   __device__ __forceinline__ void weigh_carefully(typename Mma::Pair (&weights)[J][2],
@@ -105,6 +135,16 @@ struct Softmax {
     float tile_sum[2];
     Mma::row_sums(tile_sum, weights);
     sum[0] += tile_sum[0], sum[1] += tile_sum[1];
+  }
+
+  // The same, unless one of the warp's weights has overflowed.
+  template <int J>
+  __device__ __forceinline__ bool adds_finite_sums(const u32 (&weights)[J][2]) {
+    float tile_sum[2];
+    Mma::row_sums(tile_sum, weights);
+    if (!__all_sync(kAllLanes, tile_sum[0] + tile_sum[1] < infinity())) return false;
+    sum[0] += tile_sum[0], sum[1] += tile_sum[1];
+    return true;
   }
 
   // Sets the state that a fully masked row ends in, with every weight equal to one.

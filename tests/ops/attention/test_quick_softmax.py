@@ -104,9 +104,16 @@ def test_one_failing_query_leaves_the_others_right(one_family):
 @pytest.mark.parametrize("rise", [-30, 3, 10.5, 11.5, 43, 46, 200])
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=label)
 def test_logits_that_rise_with_each_tile_of_keys(cuda, dtype, rise, width):
-    """Hopper's steady loop keeps its reference through some of these steps, and not others."""
+    """The steady loop keeps its reference through some of these steps, and not others."""
     case = draw(rows=5, queries=70, keys=300, width=width, dtype=dtype)
     check(cuda, lifted(case, 100 + rise * (torch.arange(300) // 64)))
+
+
+@pytest.mark.parametrize("rise", [3, 9, 30])
+def test_rising_logits_behind_masked_keys_in_float16(backend, rise):
+    keep = torch.arange(200) >= torch.tensor([0, 70]).view(1, 2, 1)
+    case = draw(rows=2, queries=9, heads=1, keys=200, dtype=F16).masked(keep, "bool")
+    check(backend, lifted(case, rise * (torch.arange(200) // 32)))
 
 
 def test_a_huge_v_behind_weights_above_one(cuda):

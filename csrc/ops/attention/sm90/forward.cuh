@@ -14,7 +14,7 @@
 #include "ops/attention/sm90/mainloop.cuh"
 #include "ops/attention/sm90/producer.cuh"
 #include "ops/attention/sm90/scheduler.cuh"
-#include "ops/attention/sm90/steady.cuh"
+#include "ops/attention/softmax.cuh"
 
 namespace evo::attention::sm90::forward {
 
@@ -120,8 +120,12 @@ struct ConsumerTask {
           ptx::pin(logits[set]), ptx::pin(out[r]);
           read_sums(out, r);
           const float* mask = c.vectors(stage, r);
-          if (!weighs_steadily(softmax[r], is_steady, weights[set], logits[set], bias, mask,
-                               p.scale_log2)) {
+          bool is_weighed = false;
+          if (is_steady && softmax[r].is_settled()) {
+            softmax[r].weigh_steadily(weights[set], logits[set], bias, mask, p.scale_log2);
+            is_weighed = leave_room(weights[set]);
+          }
+          if (!is_weighed) {
             softmax[r].weigh_carefully(weights[set], logits[set], bias, mask, p.scale_log2, out[r]);
           }
           ptx::pin(weights[set]), ptx::pin(out[r]);
@@ -142,6 +146,18 @@ struct ConsumerTask {
       }
     }
     if (is_steady && failed && c.strip_token() < p.queries) c.request_retry();
+  }
+
+  // Whether the warp's weights are finite in fp16, or in bf16 below 2^64, which leaves room for v.
+  // None is negative, so their bits are in order, and those of NaN come last.
+  static __device__ __forceinline__ bool leave_room(const OperandA<Mma, L::kTile>& weights) {
+    constexpr u32 kTooLarge = is_same<typename L::T, f16> ? 0x7c00 : 0x5f80;
+    u32 largest = 0;
+#pragma unroll
+    for (int i = 0; i < L::kTile / 4; ++i) {
+      largest = ptx::larger_halves(largest, weights[i / 2][i % 2]);
+    }
+    return __all_sync(kAllLanes, max(largest >> 16, largest & 0xffff) < kTooLarge);
   }
 
   // In a fully masked row every weight is one, so this only sums v.

@@ -15,6 +15,8 @@ struct Forward : Block<Config, Kernel::forward> {
 
   // Real logits overflow fp16 too often for the quick softmax to pay, and FMA gains too little.
   static constexpr bool kTriesQuickly = Mma::kTensorCores && !is_same<typename B::T, f16>;
+  // No sum of fp16's products can overflow, so its steady steps need no check at the end.
+  static constexpr bool kIsSteady = Mma::kTensorCores && is_same<typename B::T, f16>;
 
   Softmax<Mma> softmax[kRows];
   Fragment<kWidth> out[kRows];
@@ -61,12 +63,21 @@ struct Forward : Block<Config, Kernel::forward> {
         Fragment<kTile> logits;
         OperandA<Mma, kTile> weights;
         Mma::gemm_nt(logits, B::strip(0, r), stage.tensor[0][r][0]);
-        if constexpr (Careful) {
-          softmax[r].weigh_carefully(weights, logits, bias, stage.vectors[r], p.scale_log2, out[r]);
-        } else {
-          softmax[r].weigh_quickly(weights, logits, bias, stage.vectors[r], p.scale_log2);
+        Softmax<Mma>& own = softmax[r];
+        bool is_weighed = false;
+        if constexpr (kIsSteady) {
+          if (!p.exact_maximum && own.is_settled()) {
+            own.weigh_steadily(weights, logits, bias, stage.vectors[r], p.scale_log2);
+            is_weighed = own.adds_finite_sums(weights);
+          }
         }
-        softmax[r].add_to_sums(weights);
+        if constexpr (!Careful) {
+          own.weigh_quickly(weights, logits, bias, stage.vectors[r], p.scale_log2);
+          own.add_to_sums(weights);
+        } else if (!is_weighed) {
+          own.weigh_carefully(weights, logits, bias, stage.vectors[r], p.scale_log2, out[r]);
+          own.add_to_sums(weights);
+        }
         Mma::gemm_nn(out[r], weights, stage.tensor[1][r][0]);
       }
     });
