@@ -34,7 +34,10 @@ SUITES: dict[str, list[Case]] = {
     "layers": [
         Case(f"{layer}{tokens}", (layer,), tokens) for tokens in (384, 768) for layer in BLOCK
     ],
-    "sweep": [Case(f"N{n}", BLOCK, n) for n in (32, 65, 128, 255, 257, 384, 437, 513, 768, 1025)],
+    "sweep": [
+        Case(f"N{n}", BLOCK, n)
+        for n in (32, 65, 128, 255, 257, 384, 437, 513, 768, 1025, 1536, 2047, 2048)
+    ],
     # So small that the GPU waits for the host. Timed by the host's clock.
     "host": [Case(f"tiny_{layer}", (layer,), 16) for layer in BLOCK[::2]],
 }

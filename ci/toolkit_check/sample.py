@@ -51,7 +51,7 @@ def _traits(module: ModulePlan, unit: UnitSource, each_width: bool) -> set[tuple
     defines = dict(define.partition("=")[::2] for define in unit.defines)
     for name in "EVO_UNIT", "EVO_FEATURES":
         defines.pop(name, None)
-    width = defines.pop("EVO_WIDTH", None)
+    width = defines.pop("EVO_WIDTH", None) or defines.pop("EVO_CHANNELS", None)
     # NVRTC holds a second, newer optimiser for Blackwell and later.
     code = (unit.source, module.arch.capability.major >= 10)
     traits: set[tuple[object, ...]] = {(code, frozenset(defines.items()))}

@@ -1,6 +1,7 @@
 """Keeps each op's plans, so that a repeated call only looks one up, allocates and launches."""
 
 from collections.abc import Hashable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ _TYPES = {
 }
 _DTYPES = {element: dtype for dtype, element in _TYPES.items()}
 _ROUND_UP = WORKSPACE_ALIGNMENT - 1
+_Kept = TypeVar("_Kept")
 
 
 class CachedPlan:
@@ -46,18 +48,33 @@ class CachedPlan:
         workspace = allocate(*self._workspace)
         self._run(stream, (workspace.data_ptr() + _ROUND_UP) & ~_ROUND_UP, operands)
 
+    def launch_and_keep(
+        self, stream: int, allocate: Allocator, operands: tuple[int, ...]
+    ) -> tuple[Tensor, int]:
+        """Returns the workspace and its address, for a later pass to read."""
+        assert self._run is not None and self._workspace is not None
+        workspace = allocate(*self._workspace)
+        address = (workspace.data_ptr() + _ROUND_UP) & ~_ROUND_UP
+        self._run(stream, address, operands)
+        return workspace, address
+
 
 # A key starts with the function that plans, and holds all that the plan depends on. That includes
 # the GPU and the operands' alignment, but no address.
-cache: dict[Hashable, CachedPlan] = {}
+cache: dict[Hashable, Any] = {}
 
 
 def remember(key: Hashable, plan: Plan) -> CachedPlan:
+    return keep(key, CachedPlan(plan))
+
+
+def keep(key: Hashable, value: _Kept) -> _Kept:
+    """For an op's own account of several plans."""
     # Starting afresh needs no lock and no bookkeeping on a hit, and a plan is cheap to remake.
     if len(cache) >= MAX_PLANS:
         cache.clear()
-    cached = cache[key] = CachedPlan(plan)
-    return cached
+    cache[key] = value
+    return value
 
 
 def describe(**tensors: Tensor | None) -> dict[str, Buffer]:

@@ -26,7 +26,7 @@ _is_transforming = torch._C._are_functorch_transforms_active
 
 
 def choose(op: str, *tensors: Tensor | None) -> int:
-    """`op` names the op in errors."""
+    """`op` names the op in errors. What is no tensor at all is left to the op's own checks."""
     if is_compiling():
         return _traced(op)
     if _is_transforming() or forward_ad._current_level >= 0:
@@ -35,7 +35,7 @@ def choose(op: str, *tensors: Tensor | None) -> int:
         return _traced(op)
     for tensor in tensors:
         if type(tensor) not in _PLAIN_TYPES:
-            return _traced(op)
+            return _traced(op) if isinstance(tensor, Tensor) else TRACED
     if _is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:

@@ -77,10 +77,13 @@ def test_each_kernel_holds_its_familys_tensor_core_instruction_or_none(manifest,
             continue
         found = matrix_instructions(manifest, module, name)
         expected = TENSOR_CORES.get(module.family, {}).get(name.split("_")[0])
+        if is_fused := re.fullmatch(r"pair_layers_(\w+)_c\d+", name):
+            expected = TENSOR_CORES[module.family][is_fused[1]]
+        is_wgmma = name.endswith("_tma") or (is_fused and module.family == "sm90")
         assert found.keys() == unit.kernels.keys()
         for kernel, instructions in found.items():
             if expected:
-                pattern = r"HGMMA\." if name.endswith("_tma") else expected["compute" in target]
+                pattern = r"HGMMA\." if is_wgmma else expected["compute" in target]
                 assert any(re.search(pattern, each) for each in instructions), (
                     kernel,
                     instructions,
@@ -95,7 +98,7 @@ def test_ptxas_has_not_serialised_hoppers_products(manifest):
     modules = [module for module in manifest.modules if module.family == "sm90"]
     if not modules:
         pytest.skip("needs the sm_90a module")
-    for name in ("bf16_d32_tma", "f16_d64_tma"):
+    for name in ("bf16_d32_tma", "f16_d64_tma", "pair_layers_bf16_c128", "pair_layers_bf16_c256"):
         text = disassemble(manifest.directory / modules[0].units[name].file)
         for body in re.split(r"\.section\s+\.text\.", text)[1:]:
             assert 0 < 2 * body.count("WARPGROUP.DEPBAR") < body.count("HGMMA"), body.split()[0]

@@ -70,7 +70,8 @@ def test_a_sound_node_runs_both_passes_in_each_dtype(use_torch, doctor):
     assert [check["dtype"] for check in gpu["checks"]] == ["float16", "bfloat16", "float32", "tf32"]
     assert all(0 < check["error"] < check["limit"] for check in gpu["checks"])
     assert [check["op"] for check in gpu["op_checks"]] == ["attention"] * 4 + ["pair_layers"] * 4
-    assert {k for unit in UNITS["sm80"] for k in unit.kernels if "pair_layers" in k} <= launched
+    units = [unit for unit in UNITS["sm80"] if not unit.name.endswith(("_c64", "_c256"))]
+    assert {k for unit in units for k in unit.kernels if "pair_layers" in k} <= launched
     for element in "f16", "bf16", "f32", "tf32":
         for step in "forward", "backward_keys":
             assert f"evoformer_{step}_{element}_d32" in launched

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from evoformer._torch import placement
+from evoformer._torch import placement, plans
 from tests.ops.common import matmul_precision
 from tests.standin.emulation import FAMILIES, emulated
 
@@ -51,6 +51,7 @@ def _using(name):
             stack.enter_context(emulated(name))
         patch = stack.enter_context(pytest.MonkeyPatch.context())
         patch.setattr(placement, "locate", functools.partial(_locate_poisoned, placement.locate))
+        patch.setattr(plans, "cache", {})  # a kept plan would ignore the limits that tests lower
         yield Backend(name)
 
 

@@ -73,7 +73,8 @@ def test_the_sample_has_every_source_for_each_target_and_with_each_define(versio
     device = nvrtc(*map(int, f"{version}.0".split(".")[:2]))
     whole = full_plan(parse_targets(MATRIX.archs), Sources(ROOT / "csrc").files, device)
     chosen = sample(whole, each_width)
-    ignored = ("EVO_UNIT=",) if each_width else ("EVO_UNIT=", "EVO_WIDTH=")
+    widths = ("EVO_WIDTH=", "EVO_CHANNELS=")
+    ignored = ("EVO_UNIT=",) if each_width else ("EVO_UNIT=", *widths)
 
     def met(plan):
         return {

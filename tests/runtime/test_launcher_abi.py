@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 from evoformer._ops.attention.abi import Problem
+from evoformer._ops.pair_layers.fused import abi as fused
 from evoformer._ops.registry import ops
 from evoformer.archs.families import Feature
 from evoformer.errors import InstallationError
@@ -22,10 +23,11 @@ HEADER = CSRC / "include" / "evoformer.h"
 
 STRUCTURES = {f"evo_{kind.__name__.lower()}": kind for kind in (*abi.STRUCTURES, abi.Fact)}
 PROBLEMS = {f"evo::{op.name}::Problem": op.problem for op in ops()}
+PROBLEMS["evo::fused_layers::Problem"] = fused.Problem
 
 
 def evaluate_in_c(expressions):
-    headers = including(HEADER, *(f"ops/{op.name}/host/problem.h" for op in ops()))
+    headers = including(HEADER, *sorted(CSRC.glob("ops/*/host/*problem.h")))
     lines = "".join(f'printf("%ld\\n", (long)({expression}));\n' for expression in expressions)
     source = f"{headers}#include <stdio.h>\nint main() {{\n{lines}}}"
     program = compile_cached("evaluate", source, [f"-I{CSRC}"])

@@ -22,6 +22,7 @@ struct AmpereAtom {
   }
 };
 
+// The instruction would truncate, so what lies in shared memory must already be rounded by pair().
 template <int Width>
 struct Tf32Mma : PlainLanes {
   using Element = float;
@@ -39,24 +40,30 @@ struct Tf32Mma : PlainLanes {
     sum_float_rows<PlainLanes>(sums, a);
   }
 
+  // To ldmatrix, a float is two 16-bit values, which puts each where the instruction wants it.
   template <int J>
   static __device__ __forceinline__ void gemm_nt(float (&c)[J][4], const float* a, const float* b) {
     clear(c);
-    const int own = lane() / 4 * kRow + lane() % 4;
-#pragma unroll 2
-    for (int k = own; k < own + Width; k += 8) {
+    a += lane() % 16 * kRow + lane() / 16 * 4;
+    b += (lane() % 8 + lane() / 16 * 8) * kRow + (lane() & 8) / 2;
+#pragma unroll 4
+    for (int k = 0; k < Width; k += 8) {
       u32 left[4];
+      ptx::load_matrices(left, a + k);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        left[i] = ptx::round_to_tf32(a[k + i % 2 * 8 * kRow + i / 2 * 4]);
-      }
-#pragma unroll
-      for (int j = 0; j < J; ++j) {
-        const float* right = b + 8 * j * kRow + k;
-        ptx::mma_m16n8k8_tf32(c[j], left, ptx::round_to_tf32(right[0]),
-                              ptx::round_to_tf32(right[4]));
+      for (int j = 0; j < J; j += 2) {
+        u32 right[4];
+        ptx::load_matrices(right, b + 8 * j * kRow + k);
+        ptx::mma_m16n8k8_tf32(c[j], left, right[0], right[1]);
+        ptx::mma_m16n8k8_tf32(c[j + 1], left, right[2], right[3]);
       }
     }
+  }
+
+  // The column of b that gemm_nn puts in column n of group j. This order lets a lane read its part
+  // of several groups at once.
+  static __device__ __forceinline__ int column_of(int j, int n) {
+    return j / kAtOnce * 8 * kAtOnce + n * kAtOnce + j % kAtOnce;
   }
 
   // The instruction expects a lane to hold columns t and t + 4 of `a`, but a fragment gives it 2t
@@ -65,19 +72,27 @@ struct Tf32Mma : PlainLanes {
   template <int J>
   static __device__ __forceinline__ void gemm_nn(Fragment<Width>& c, const Pair (&a)[J][2],
                                                  const float* b) {
-    b += lane() % 4 * 2 * kRow + lane() / 4;
+    using Words = Packet<u32, kAtOnce>;
+    b += lane() % 4 * 2 * kRow + column_of(0, lane() / 4);
 #pragma unroll
     for (int j = 0; j < J; ++j) {
       const u32 left[4] = {__float_as_uint(a[j][0].x), __float_as_uint(a[j][1].x),
                            __float_as_uint(a[j][0].y), __float_as_uint(a[j][1].y)};
 #pragma unroll
-      for (int n = 0; n < Width / 8; ++n) {
+      for (int n = 0; n < Width / 8; n += kAtOnce) {
         const float* right = b + 8 * j * kRow + 8 * n;
-        ptx::mma_m16n8k8_tf32(c[n], left, ptx::round_to_tf32(right[0]),
-                              ptx::round_to_tf32(right[kRow]));
+        const Words even = *reinterpret_cast<const Words*>(right);
+        const Words odd = *reinterpret_cast<const Words*>(right + kRow);
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          ptx::mma_m16n8k8_tf32(c[n + i], left, even.at[i], odd.at[i]);
+        }
       }
     }
   }
+
+ private:
+  static constexpr int kAtOnce = Width == 16 ? 2 : 4;
 };
 
 }  // namespace evo

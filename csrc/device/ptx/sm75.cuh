@@ -20,6 +20,13 @@ __device__ __forceinline__ void load_matrices_transposed(u32 (&m)[4], const void
                : "memory");
 }
 
+// An 8x8 matrix of 16-bit elements, two in each lane.
+__device__ __forceinline__ u32 transpose_matrix(u32 pair) {
+  u32 transposed;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(transposed) : "r"(pair));
+  return transposed;
+}
+
 __device__ __forceinline__ void mma_m16n8k8_f16(float (&d)[4], u32 a0, u32 a1, u32 b) {
   asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
       "{%0, %1, %2, %3};"

@@ -1,6 +1,7 @@
 // Instructions that came with Ampere.
 #pragma once
 
+#include "common/features.h"
 #include "device/ptx/memory.cuh"
 
 namespace evo::ptx {
@@ -30,7 +31,11 @@ __device__ __forceinline__ u32 multiply_pairs(u32 x, u32 y) {
 
 __device__ __forceinline__ u32 round_to_tf32(float x) {
   u32 bits;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  if constexpr (kFeatures.has(kWgmma)) {  // one instruction, where the other takes three
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  } else {
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  }
   return bits;
 }
 

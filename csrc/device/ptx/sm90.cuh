@@ -5,6 +5,12 @@
 
 namespace evo::ptx {
 
+// The maximum of each 16-bit half, as an unsigned integer.
+__device__ __forceinline__ u32 larger_halves(u32 a, u32 b) {
+  asm("max.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 // Barriers and TMA name shared memory by its 32-bit address.
 
 __device__ __forceinline__ void barrier_init(u32 barrier, int arrivals) {
@@ -114,6 +120,15 @@ __device__ __forceinline__ void prefetch_box(const void* map, Coordinates at) {
 
 #undef EVO_COORDINATES
 
+// A run of bytes, which needs no tensor map.
+__device__ __forceinline__ void load_bytes(u32 shared, const void* global, u32 bytes, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared),
+      "l"(global), "r"(bytes), "r"(barrier)
+      : "memory");
+}
+
 // Waits until this thread's TMA stores have read their shared memory, which can then be reused.
 __device__ __forceinline__ void wait_for_store_reads() {
   asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;" ::: "memory");
@@ -122,10 +137,6 @@ __device__ __forceinline__ void wait_for_store_reads() {
 // Waits until they have also been written to global memory.
 __device__ __forceinline__ void wait_for_stores() {
   asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group 0;" ::: "memory");
-}
-
-__device__ __forceinline__ void prefetch_line(const void* global) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
 // The inverse of load_matrices.

@@ -98,4 +98,15 @@ __device__ __forceinline__ void wgmma_registers(float (*c)[4], const u32 (*a)[2]
   EVO_WGMMA(72, "+f", "{%36, %37, %38, %39}, %40, 1, 1, 1, 1", EVO_INPUTS)
 }
 
+// c = a b^T, or c += a b^T, with a in registers and 64 columns.
+template <class T, bool Accumulate>
+__device__ __forceinline__ void wgmma_registers_nt(float (*c)[4], const u32 (*a)[2], u64 b) {
+  constexpr int Columns = 64;
+  if constexpr (Accumulate) {
+    EVO_WGMMA(64, "+f", "{%32, %33, %34, %35}, %36, 1, 1, 1, 0", EVO_INPUTS)
+  } else {
+    EVO_WGMMA(64, "=f", "{%32, %33, %34, %35}, %36, 0, 1, 1, 0", EVO_INPUTS)
+  }
+}
+
 }  // namespace evo::ptx

@@ -16,8 +16,9 @@
 namespace evo::attention {
 
 // Up to this reference, rounding the log-sum-exp to one float costs far less than rounding a weight
-// to 16 bits.
-constexpr float kLargestFoldedReference = 1024.0f;
+// to 16 bits. In bf16 it takes in a bias of -1e4.
+template <class Mma>
+constexpr float kLargestFoldedReference = is_same<typename Mma::Element, bf16> ? 16000.0f : 1024.0f;
 
 // FMA does not round the weights to 16 bits, so nothing would hide the log-sum-exp's rounding.
 template <class Mma>
@@ -53,12 +54,13 @@ __device__ __forceinline__ float2 read_statistics(const AttentionParams& p, cons
 }
 
 // What is subtracted from a query's logits to rebuild its weights.
+template <class Mma>
 struct Normaliser {
   bool needs_residual;
   float shift, residual;
 
-  __device__ __forceinline__ Normaliser(float2 saved, bool always_careful)
-      : needs_residual(always_careful || !(fabsf(saved.x) <= kLargestFoldedReference)),
+  __device__ __forceinline__ explicit Normaliser(float2 saved)
+      : needs_residual(kAlwaysCareful<Mma> || !(fabsf(saved.x) <= kLargestFoldedReference<Mma>)),
         shift(needs_residual ? saved.x : saved.x + saved.y),
         residual(needs_residual ? saved.y : 0.0f) {}
 };
@@ -89,7 +91,7 @@ struct QueryStrip {
     bool needs_residual = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Normaliser normaliser(saved[half], kAlwaysCareful<Mma>);
+      const Normaliser<Mma> normaliser(saved[half]);
       needs_residual |= normaliser.needs_residual;
       own.shift[half] = normaliser.shift, own.residual[half] = normaliser.residual;
 #pragma unroll

@@ -3,12 +3,22 @@
 // Any reference gives the same result, as long as the weights neither overflow nor underflow. The
 // quick softmax keeps it at zero, so it needs no maximum, rescaling or branch, and checks the range
 // at the end. The careful one is the usual online softmax, whose reference is the running maximum.
-// It runs when that check fails, or when the quick one does not apply.
+// It runs when that check fails, or when the quick one does not apply. Between them is the steady
+// one, which keeps the reference that a careful tile left for as long as the weights fit.
 #pragma once
 
 #include "ops/attention/work_tile.cuh"
 
 namespace evo::attention {
+
+// Of the lane's part of one query's output.
+template <int Width>
+__device__ __forceinline__ float size_of(const float (*out)[4], int half) {
+  float size = 0.0f;
+#pragma unroll
+  for (int j = 0; j < Width / 8; ++j) size += fabsf(out[j][2 * half]) + fabsf(out[j][2 * half + 1]);
+  return size;
+}
 
 template <class Mma>
 struct Softmax {
@@ -38,6 +48,25 @@ struct Softmax {
     }
   }
 
+  // The same for weights that stay floats, to which it is as cheap to add the mask.
+  template <int J>
+  static __device__ __forceinline__ void weigh_quickly(float2 (&weights)[J][2],
+                                                       const float (&products)[J][4],
+                                                       const float (&bias)[J][4], const float* mask,
+                                                       float scale) {
+    Columns<8 * J> keys;
+    read_columns<Mma>(keys, mask);
+#pragma unroll
+    for (int j = 0; j < J; ++j) {
+      float x[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        x[i] = ptx::exp2(fmaf(products[j][i], scale, bias[j][i]) + keys[j][i % 2]);
+      }
+      weights[j][0] = Mma::pair(x[0], x[1]), weights[j][1] = Mma::pair(x[2], x[3]);
+    }
+  }
+
   // The quick softmax's range check. A sum must not overflow. Nor may it be so small that `out`,
   // which is not yet divided by it, has underflowed. In fp16 the weights can underflow too, so the
   // sum must be at least 1: each weight is then no smaller than it would be when normalised.
@@ -47,17 +76,44 @@ struct Softmax {
     bool in_range = true;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float size = 0.0f;
-#pragma unroll
-      for (int j = 0; j < Width / 8; ++j)
-        size += fabsf(out[j][2 * half]) + fabsf(out[j][2 * half + 1]);
+      const float size = size_of<Width>(out, half);
       in_range &= (sum[half] >= kSmallestSum) & (sum[half] <= 0x1p120f) & (size < infinity()) &
                   ((sum[half] >= 0x1p-4f) | (size >= 0x1p-100f));
     }
     return in_range;
   }
 
-  // Turns one tile of q k^T into weights, adds them to `sum`, and rescales `out`.
+  // Whether the warp may take a steady step. Each reference is then a logit of its query's own, so
+  // the sum is at least 1 and no weight that matters underflows. It is also so far above a False
+  // key's logit that such a key needs no replacing.
+  __device__ __forceinline__ bool is_settled() const {
+    return __all_sync(kAllLanes, (sum[0] > 0.0f) & (sum[1] > 0.0f) &
+                                     (fminf(reference[0], reference[1]) > kMaskedOut));
+  }
+
+  // Turns one tile of q k^T into weights. If any is too large, the caller must weigh it carefully.
+  template <int J>
+  __device__ __forceinline__ void weigh_steadily(u32 (&weights)[J][2],
+                                                 const float (&products)[J][4],
+                                                 const float (&bias)[J][4], const float* mask,
+                                                 float scale) const {
+#pragma unroll
+    for (int j = 0; j < J; j += 2) {
+      float keys[4];
+      read_columns<Mma>(keys, mask, j);
+#pragma unroll
+      for (int n = 0; n < 4; ++n) {
+        const int group = j + n / 2, half = n % 2;
+        const auto weight = [&](int i) {
+          const float logit = fmaf(products[group][2 * half + i], scale, bias[group][2 * half + i]);
+          return ptx::exp2(logit + keys[n / 2 * 2 + i] - reference[half]);
+        };
+        weights[group][half] = Mma::pair(weight(0), weight(1));
+      }
+    }
+  }
+
+  // Turns one tile of q k^T into weights, which the caller must add to `sum`, and rescales `out`.
   template <int J, int OutJ>
   __device__ __forceinline__ void weigh_carefully(typename Mma::Pair (&weights)[J][2],
                                                   float (&logits)[J][4], const float (&bias)[J][4],
@@ -72,7 +128,6 @@ struct Softmax {
       weights[j][half] = Mma::pair(ptx::exp2(logits[j][2 * half] - reference[half]),
                                    ptx::exp2(logits[j][2 * half + 1] - reference[half]));
     }
-    add_to_sums(weights);
   }
 
   template <int J>
@@ -80,6 +135,16 @@ struct Softmax {
     float tile_sum[2];
     Mma::row_sums(tile_sum, weights);
     sum[0] += tile_sum[0], sum[1] += tile_sum[1];
+  }
+
+  // The same, unless one of the warp's weights has overflowed.
+  template <int J>
+  __device__ __forceinline__ bool adds_finite_sums(const u32 (&weights)[J][2]) {
+    float tile_sum[2];
+    Mma::row_sums(tile_sum, weights);
+    if (!__all_sync(kAllLanes, tile_sum[0] + tile_sum[1] < infinity())) return false;
+    sum[0] += tile_sum[0], sum[1] += tile_sum[1];
+    return true;
   }
 
   // Sets the state that a fully masked row ends in, with every weight equal to one.

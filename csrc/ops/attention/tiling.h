@@ -37,6 +37,10 @@ constexpr Tiling warp_mma_tiling(Features features, Precision precision, int wid
   t.rows = packed && !single && accumulators <= 64 ? 2 : 1;
   t.tile = packed && kernel == Kernel::forward && t.rows * width <= 64 ? 64 : 32;
   t.stages = ampere ? 2 : 1;
+  // Floats double the traffic from L2. Hopper has the shared memory to spread it over more work.
+  const bool narrow_tf32 = precision == Precision::tf32 && width <= 32;
+  const bool shares_floats = narrow_tf32 && features.has(kTma);
+  if (shares_floats) t.rows = 2, t.strips = kernel == Kernel::forward ? 8 : 4;
 
   // Compute capabilities 8.6, 8.9 and 12.x allow a block only 99 KB. Older GPUs get less still, so
   // that a second block fits and runs while the first waits for its loads.
@@ -55,6 +59,7 @@ constexpr Tiling warp_mma_tiling(Features features, Precision precision, int wid
   t.threads = 32 * t.strips;
   t.resident = ampere && packed && t.rows * accumulators <= 128 ? 3 : 2;
   if (single && width <= 32) t.resident = 4;
+  if (narrow_tf32 && (kernel == Kernel::dq || !shares_floats)) t.resident = 3;
   return t;
 }
 

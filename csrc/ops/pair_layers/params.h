@@ -38,6 +38,8 @@ struct Divisor {
   u32 value;
 };
 
+constexpr Divisor divisor(i64 value) { return {~u64{0} / value, u32(value)}; }
+
 // A caller's tensor, [batch, rows, columns, channels], with adjacent channels.
 struct Stream {
   void* data;

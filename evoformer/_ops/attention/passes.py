@@ -56,9 +56,7 @@ def forward(
     key = plan_forward, _signature(ordinal, q, k, v, bias, mask, scale, layout, flags)
     plan = plans.cache.get(key)
     if plan is None:
-        gpu, geometry = devices.device(ordinal), measure(q, k, v, bias, mask, layout)
-        inputs = plans.describe(q=q, k=k, v=v, bias=bias, mask=mask)
-        plan = plans.remember(key, plan_forward(gpu, geometry, inputs, scale, layout, flags))
+        plan = plans.keep(key, forward_plan(ordinal, q, k, v, bias, mask, scale, layout, flags))
 
     for_out, for_statistics = plan.results
     out = allocate(*for_out)
@@ -77,6 +75,23 @@ def forward(
     )  # fmt: skip
     plan.launch(stream, allocate, operands)
     return out, statistics
+
+
+def forward_plan(
+    ordinal: int,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    scale: float | None,
+    layout: Layout,
+    flags: int,
+) -> plans.CachedPlan:
+    """Only the tensors' layouts count."""
+    gpu, geometry = devices.device(ordinal), measure(q, k, v, bias, mask, layout)
+    inputs = plans.describe(q=q, k=k, v=v, bias=bias, mask=mask)
+    return plans.CachedPlan(plan_forward(gpu, geometry, inputs, scale, layout, flags))
 
 
 def backward(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from evoformer._ops.pair_layers import checks, eager, passes
+from evoformer._ops.pair_layers import checks, eager, passes, signatures
 from evoformer._ops.pair_layers.layer import Layer, Options
 from evoformer._torch import precision, routing
 
@@ -34,15 +34,19 @@ def apply(
     """
     tensors = x, _detached(mask), _detached(update_mask), *weights
     inputs = layer.inputs(tensors)
-    sizes = checks.measure(layer, inputs)
-    if not is_unlimited and (refusal := checks.past_limits(x, sizes)) is not None:
-        raise refusal
+    route = routing.choose(layer.name, *tensors)
+    signature = None if route == routing.TRACED else signatures.find(layer.name, tensors)
+    if signature is None or not signature.is_checked:
+        refusal = checks.past_limits(x, checks.measure(layer, inputs))
+        if refusal is not None and not is_unlimited:
+            raise refusal
+        if signature is not None:
+            signature.is_checked = refusal is None
     if inplace:
         checks.check_overwritable(x, inputs.weights)
     dtype, is_residual = precision.product_dtype(x), bool(residual or inplace)
     options = Options(dtype, checks.as_eps(eps), is_transposed, is_residual, is_bias_transposed)
 
-    route = routing.choose(layer.name, *tensors)
     if route == routing.TRACED and routing.has_dtensor(layer.name, *tensors):
         from evoformer._ops.pair_layers import sharded
 
@@ -52,13 +56,13 @@ def apply(
         out = traced.apply(layer, tensors, options)
         return x.copy_(out) if inplace else out
     if route == routing.AUTOGRAD:
-        result: Tensor = eager.apply(layer, options, *tensors)
+        result: Tensor = eager.apply(layer, options, signature, *tensors)
         return result
     if inplace:
         checks.check_no_overlap(x)
-        passes.forward_in_place(layer, inputs, options, must_be_lean)
+        passes.forward_in_place(layer, inputs, options, signature, must_be_lean)
         return x
-    return passes.forward(layer, inputs, options, False)[0]
+    return passes.forward(layer, inputs, options, signature, False)[0]
 
 
 def _detached(mask: Tensor | None) -> Tensor | None:

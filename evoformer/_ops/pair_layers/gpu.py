@@ -6,8 +6,10 @@ from torch import Tensor
 from evoformer._ops.pair_layers.abi import Problem, Stage
 from evoformer._ops.pair_layers.plan import Grid, Step, plan_step
 from evoformer._ops.pair_layers.stages import Gated, Norm, aligned
+from evoformer._ops.pair_layers.units import fuses
 from evoformer._torch import plans
 from evoformer._torch.placement import Place
+from evoformer.archs.families import FAMILIES
 from evoformer.archs.gpus import Version
 from evoformer.runtime import devices
 from evoformer.runtime.plan import dense_strides
@@ -21,7 +23,11 @@ _POSITIONS = {name: position for position, name in enumerate(Problem.operands)}
 class KernelStages:
     def __init__(self, place: Place, dtype: torch.dtype) -> None:
         self._ordinal, self._stream, self.allocate = place
-        self.dtype = dtype
+        self.place, self.dtype = place, dtype
+
+    def has_fused_kernels(self) -> bool:
+        module = devices.device(self._ordinal).selection.module
+        return self.dtype is not _FLOAT32 and module is not None and fuses(FAMILIES[module.family])
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return self.allocate(shape, dense_strides(shape), dtype or self.dtype)

@@ -1,8 +1,9 @@
 """What each of the three layers declares, and the call that its passes are given."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from evoformer._ops.pair_layers.plan import Grid
 from evoformer._ops.pair_layers.shards import Shards
 from evoformer._ops.pair_layers.stages import Gated, Norm, Stages, aligned, wide
+from evoformer._torch.placement import Place
 
 Weights = Mapping[str, Tensor | None]
 Gradients = dict[str, Tensor]
@@ -45,6 +47,19 @@ class Inputs(NamedTuple):
     weights: Weights
 
 
+# The output, and what the backward pass needs beside the inputs.
+Results = tuple[Tensor, Sequence[Tensor]]
+# Also takes the output, if that is to be x, and whether to save.
+Run = Callable[[Place, Inputs, Tensor | None, bool], Results]
+
+
+class Repeat(NamedTuple):
+    """A forward pass that is planned once for a kind of call, and then needs only addresses."""
+
+    run: Run
+    needs_copies: bool  # of some inputs, so each call must still go through a Call
+
+
 class Call:
     """One pass of a layer. Its streams are transposed if the layer is, so no pass need know."""
 
@@ -56,13 +71,11 @@ class Call:
         options: Options,
         result_dtype: torch.dtype,
     ) -> None:
-        x, mask, update_mask, weights = inputs
-        self.weights = {
-            name: weight if weight is None or weight.dim() > 1 else stages.vector(weight)
-            for name, weight in weights.items()
-        }
-        self.stages, self.options = stages, options
-        self._shape, self._result_dtype = x.shape, result_dtype
+        x, mask, update_mask, self.given_weights = self.inputs = inputs
+        # Under this a pass may keep a Repeat, for later calls of the same kind.
+        self.key: Hashable = None
+        self.stages, self.options, self.eps = stages, options, max(options.eps, _SMALLEST_EPS)
+        self._shape, self.result_dtype = x.shape, result_dtype
         self.shards = layer.shards
         rows, columns = x.shape[-3:-1] if layer.takes_pairs else (1, math.prod(x.shape[:-1]))
         self._stream_shape = -1, rows, columns, x.shape[-1]
@@ -79,14 +92,25 @@ class Call:
         # allocates all that it needs before it first writes to the result.
         self.is_lean = self.elements >= LEAN_ELEMENTS and self.shards is None
 
+    @cached_property
+    def weights(self) -> Weights:
+        """With each vector as the stages take it."""
+        return {
+            name: weight if weight is None or weight.dim() > 1 else self.stages.vector(weight)
+            for name, weight in self.given_weights.items()
+        }
+
     def read(self, tensor: Tensor) -> Tensor:
         """A tensor of x's shape as a stream. It is copied only if no view will do."""
         return self._oriented(aligned(tensor.reshape(self._stream_shape)))
 
     def result_stream(self) -> Tensor:
         if self.result is None:
-            self.result = self.stages.empty(*self._shape, dtype=self._result_dtype)
-        return self._oriented(self.result.view(self._stream_shape))
+            self.result = self.stages.empty(*self._shape, dtype=self.result_dtype)
+        return self.as_stream(self.result)
+
+    def as_stream(self, result: Tensor) -> Tensor:
+        return self._oriented(result.view(self._stream_shape))
 
     def finish_rows(self, output: Gated, grid: Grid, rows: tuple[slice, slice]) -> None:
         """Ends a lean pass for a slice of the batch and of its rows."""
@@ -98,8 +122,8 @@ class Call:
         return stream if self.options.is_residual else None
 
     def weight(self, name: str) -> Tensor:
-        """One that is known to be present."""
-        weight = self.weights[name]
+        """A matrix that is known to be present."""
+        weight = self.given_weights[name]
         assert weight is not None
         return weight
 
@@ -107,8 +131,7 @@ class Call:
         return self.weight(name).to(self.options.dtype)
 
     def norm(self, name: str) -> Norm:
-        eps = max(self.options.eps, _SMALLEST_EPS)
-        return Norm(self.weights[f"{name}_weight"], self.weights[f"{name}_bias"], eps)
+        return Norm(self.weights[f"{name}_weight"], self.weights[f"{name}_bias"], self.eps)
 
     def as_matrix(self, dout: Tensor, grid: Grid, update_mask: Tensor | None) -> Tensor:
         """The gradient of an update that has no gate, on a grid with no padding."""
@@ -124,7 +147,7 @@ class Call:
         return weight | self.bias_gradient(name, dresult)
 
     def bias_gradient(self, name: str, dresult: Tensor) -> Gradients:
-        if self.weights[f"{name}_bias"] is None:
+        if self.given_weights[f"{name}_bias"] is None:
             return {}
         return {f"{name}_bias": dresult.sum(0, dtype=wide(dresult.dtype))}
 

@@ -1,6 +1,6 @@
 """Runs a layer's pass with the stages that suit its tensors. The arguments have been checked."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -9,47 +9,72 @@ from torch import Tensor
 from evoformer import _usage
 from evoformer._ops.pair_layers import checks
 from evoformer._ops.pair_layers.cpu import TorchStages
+from evoformer._ops.pair_layers.fused import multiplication, self_attention, transition
 from evoformer._ops.pair_layers.gpu import KernelStages
-from evoformer._ops.pair_layers.layer import Call, Inputs, Layer, Options
+from evoformer._ops.pair_layers.layer import Call, Inputs, Layer, Options, Repeat, Results
 from evoformer._ops.pair_layers.layer_norm import LAYER_NORM
-from evoformer._ops.pair_layers.stages import Stages
-from evoformer._torch import placement
+from evoformer._ops.pair_layers.signatures import Signature
+from evoformer._ops.pair_layers.units import FUSED_CHANNELS
+from evoformer._torch import placement, plans
+from evoformer._torch.placement import Place
 
 # Blocks of a smaller x would save a few megabytes, and take many times as long to launch.
 SMALLEST_LEAN_IN_PLACE = 2**24
+
+_FUSED: dict[str, Any] = {
+    "triangle_multiplicative_update": multiplication,
+    "triangle_self_attention": self_attention,
+    "transition": transition,
+}
 
 # The products' dtype is already chosen, and autocast must not choose again.
 _without_autocast = torch._C._DisableAutocast
 
 
 def forward(
-    layer: Layer, inputs: Inputs, options: Options, is_saving: bool
-) -> tuple[Tensor, Sequence[Tensor]]:
-    """The output and, if it is saving, what the backward pass needs beside the inputs."""
+    layer: Layer, inputs: Inputs, options: Options, signature: Signature | None, is_saving: bool
+) -> Results:
+    """Only a call on some of the rows has no signature."""
+    place = placement.locate(inputs.x)
+    key, repeat = _find_repeat(place, inputs, options, signature, ("new", is_saving))
+    if place and repeat:
+        _usage.calls[layer.name] += 1
+        return repeat.run(place, inputs, None, is_saving)
     if inputs.x.numel() == 0:
         return empty_results(layer, inputs, options)
-    call = _call(layer, inputs, options, options.result_dtype(inputs.x))
+    call, passes = _call(layer, place, inputs, options, options.result_dtype(inputs.x))
+    call.key = key
     _count(layer, call)
     with _without_autocast():
-        saved = layer.forward(call, is_saving)
+        saved = passes.forward(call, is_saving)
     assert call.result is not None
     return call.result, saved
 
 
-def forward_in_place(layer: Layer, inputs: Inputs, options: Options, must_be_lean: bool) -> None:
-    x = inputs.x
+def forward_in_place(
+    layer: Layer, inputs: Inputs, options: Options, signature: Signature | None, must_be_lean: bool
+) -> None:
+    x = result = inputs.x
     if x.numel() == 0:
         return
-    call = _call(layer, inputs, options, x.dtype)
-    _count(layer, call)
-    call.is_lean |= must_be_lean and call.elements >= SMALLEST_LEAN_IN_PLACE
-    if call.x.data_ptr() == x.data_ptr():  # the stream is a view, and not a copy
-        call.result = x
-    with _without_autocast():
-        layer.forward(call, False)
-    assert call.result is not None
-    if call.result is not x:
-        x.copy_(call.result)
+    place = placement.locate(x)
+    key, repeat = _find_repeat(place, inputs, options, signature, ("in place", must_be_lean))
+    if place and repeat:
+        _usage.calls[layer.name] += 1
+        repeat.run(place, inputs, x, False)
+    else:
+        call, passes = _call(layer, place, inputs, options, x.dtype)
+        call.key = key
+        _count(layer, call)
+        call.is_lean |= must_be_lean and call.elements >= SMALLEST_LEAN_IN_PLACE
+        if call.x.data_ptr() == x.data_ptr():  # the stream is a view, and not a copy
+            call.result = x
+        with _without_autocast():
+            passes.forward(call, False)
+        assert call.result is not None
+        result = call.result
+    if result is not x:
+        x.copy_(result)
     elif not x.is_inference():
         # So that a graph which saved x refuses to use it.
         torch.autograd.graph.increment_version(x)
@@ -62,14 +87,14 @@ def backward(
 
     `tensors` are the inputs, and then what the forward pass saved.
     """
-    inputs, saved = layer.inputs(tensors), tensors[len(tensors) - layer.saved_count :]
+    inputs, saved = layer.inputs(tensors), tensors[3 + len(layer.axes) :]
     x, learned = inputs.x, learned_weights(inputs, is_learning)
     if x.numel() == 0:
         return tuple(tensor.new_zeros(tensor.shape) for tensor in (x, *learned.values()))
-    call = _call(layer, inputs, options, x.dtype)
+    call, passes = _call(layer, placement.locate(x), inputs, options, x.dtype)
     with _without_autocast():
         stream = call.read(dout.to(options.result_dtype(x)))
-        gradients = layer.backward(call, stream, saved, is_learning)
+        gradients = passes.backward(call, stream, saved, is_learning)
     assert call.result is not None
     return call.result, *(_own(gradients[name], w.dtype) for name, w in learned.items())
 
@@ -92,16 +117,35 @@ def empty_results(layer: Layer, inputs: Inputs, options: Options) -> tuple[Tenso
     return out, [x.new_empty(shape, dtype=dtype) for shape, dtype in saved]
 
 
-def _call(layer: Layer, inputs: Inputs, options: Options, result_dtype: torch.dtype) -> Call:
+def _find_repeat(
+    place: Place | None, inputs: Inputs, options: Options, signature: Signature | None, use: object
+) -> tuple[Hashable, Repeat | None]:
+    """The key of this kind of call, and its Repeat if one can take the inputs as they are."""
+    if place is None:
+        return None, None
+    x, _, update_mask, _ = inputs
+    misaligned = x.data_ptr() & 15, update_mask is not None and update_mask.data_ptr() & 15
+    key = signature, place[0], options, use, misaligned
+    repeat = plans.cache.get(key)
+    return key, None if repeat is None or repeat.needs_copies else repeat
+
+
+def _call(
+    layer: Layer, place: Place | None, inputs: Inputs, options: Options, result_dtype: torch.dtype
+) -> tuple[Call, Any]:
+    """The call, and what has its `forward` and `backward`: the layer, or a module of fused/."""
     x = inputs.x
-    place, sizes = placement.locate(x), {"C": x.shape[-1], **layer.measure(inputs.weights)}
-    stages: Stages
+    sizes = {"C": x.shape[-1], **layer.measure(inputs.weights)}
     # The public functions refuse a call past the limits. cuEquivariance's route only says so.
     if place is None or checks.past_limits(x, sizes):
         stages = TorchStages(x.device, options.dtype)
-    else:
-        stages = KernelStages(place, options.dtype)
-    return Call(layer, stages, inputs, options, result_dtype)
+        return Call(layer, stages, inputs, options, result_dtype), layer
+    kernels, fused = KernelStages(place, options.dtype), _FUSED.get(layer.name)
+    is_fused = (
+        fused and sizes["C"] in FUSED_CHANNELS and layer.shards is None
+        and fused.fits(sizes) and kernels.has_fused_kernels()
+    )  # fmt: skip
+    return Call(layer, kernels, inputs, options, result_dtype), fused if is_fused else layer
 
 
 def _count(layer: Layer, call: Call) -> None:

@@ -17,12 +17,15 @@ from evoformer._torch.trial import Trial
 # The side needs padding, and the channels fill only part of a norm's threads.
 _SIDE = 21
 _SIZES = {"C": 72, "hidden": 40, "2·hidden": 80, "H": 2, "H·D": 64, "width": 144}
+# These take the fused kernels, where a module has them.
+_FUSED_SIZES = {"C": 128, "hidden": 128, "2·hidden": 256, "H": 2, "H·D": 128, "width": 512}
 
 
 def trials(dtype: torch.dtype, is_brief: bool) -> Iterator[Trial]:
     # Under autocast, 16-bit products around a float32 x have kernels of their own.
-    for is_mixed in (False,) if is_brief or dtype is torch.float32 else (False, True):
-        trial = partial(_trial, dtype, is_mixed)
+    settings = [(False, _SIZES), (True, _SIZES), (True, _FUSED_SIZES)]
+    for is_mixed, sizes in settings[: 1 if is_brief or dtype is torch.float32 else None]:
+        trial = partial(_trial, dtype, is_mixed, sizes)
         yield trial(MULTIPLICATION, api.triangle_multiplicative_update, _multiplication)
         yield trial(SELF_ATTENTION, api.triangle_self_attention, _self_attention)
         yield trial(TRANSITION, api.transition, _transition)
@@ -31,14 +34,15 @@ def trials(dtype: torch.dtype, is_brief: bool) -> Iterator[Trial]:
 def _trial(
     dtype: torch.dtype,
     is_mixed: bool,
+    sizes: dict[str, int],
     layer: Layer,
     function: Callable[..., Tensor],
     reference: Callable[..., Tensor],
 ) -> Trial:
     generator = torch.Generator().manual_seed(0)
-    learned = {"x": torch.randn(_SIDE, _SIDE, _SIZES["C"], generator=generator)}
+    learned = {"x": torch.randn(_SIDE, _SIDE, sizes["C"], generator=generator)}
     for name, axes in layer.axes.items():
-        weight = torch.randn([_SIZES[axis] for axis in axes], generator=generator)
+        weight = torch.randn([sizes[axis] for axis in axes], generator=generator)
         learned[name] = weight * (weight.shape[1] ** -0.5 if len(axes) == 2 else 0.3)
         if name.startswith("norm") and name.endswith("weight"):
             learned[name] += 1
@@ -54,6 +58,7 @@ def _trial(
             return function(x, **arguments, residual=True)
 
     where = f"{layer.name} under autocast" if is_mixed else layer.name
+    where += f", with {sizes['C']} channels"
     return Trial(where, call, reference, learned, {"mask": mask} if layer.takes_pairs else {})
 
 
@@ -75,7 +80,7 @@ def _multiplication(x: Tensor, mask: Tensor, **weights: Tensor) -> Tensor:
 def _self_attention(x: Tensor, mask: Tensor, **weights: Tensor) -> Tensor:
     apply = partial(_apply, weights)
     y = apply("norm", x)
-    q, k, v = (apply(name, y).unflatten(-1, (_SIZES["H"], -1)) for name in "qkv")
+    q, k, v = (apply(name, y).unflatten(-1, (len(weights["bias_weight"]), -1)) for name in "qkv")
     logits = torch.einsum("nqhd,nkhd->nqkh", q, k) * q.shape[-1] ** -0.5 + apply("bias", y)
     shares = logits.masked_fill(~mask[:, None, :, None], -1e9).softmax(2)
     attended = torch.einsum("nqkh,nkhd->nqhd", shares, v).flatten(-2)

@@ -91,8 +91,8 @@ def _on_rows(
 
 def _run(layer: Layer, options: Options, *tensors: Tensor | None) -> Tensor:
     if routing.choose(layer.name, *tensors) == routing.BARE:
-        return passes.forward(layer, layer.inputs(tensors), options, False)[0]
-    out: Tensor = eager.apply(layer, options, *tensors)
+        return passes.forward(layer, layer.inputs(tensors), options, None, False)[0]
+    out: Tensor = eager.apply(layer, options, None, *tensors)
     return out
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from evoformer._ops.pair_layers import checks, passes
+from evoformer._ops.pair_layers import checks, passes, signatures
 from evoformer._ops.pair_layers.layer import Layer, Options
 from evoformer._ops.pair_layers.layer_norm import LAYER_NORM
 from evoformer._ops.pair_layers.multiplication import MULTIPLICATION
@@ -45,8 +45,12 @@ def _register(layer: Layer) -> None:
     @torch.library.custom_op(name, mutates_args=(), schema=f"({inputs}, {_OPTIONS}) -> ({results})")
     def forward(*arguments: Any) -> Any:
         inputs, options = layer.inputs(arguments), Options(*arguments[-_OPTION_COUNT:])
-        checks.measure(layer, inputs)
-        return _pack(*passes.forward(layer, inputs, options, True))
+        signature = signatures.find(layer.name, arguments[:-_OPTION_COUNT])
+        if not signature.is_checked:
+            signature.is_checked = not checks.past_limits(inputs.x, checks.measure(layer, inputs))
+        out, saved = passes.forward(layer, inputs, options, signature, True)
+        # Some kernels would save more, but a traced program must run on any.
+        return _pack(out, saved[: layer.saved_count])
 
     @forward.register_fake
     def _(*arguments: Any) -> Any:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from evoformer._ops.pair_layers.abi import Activation
-from evoformer._ops.pair_layers.layer import Call
+from evoformer._ops.pair_layers.layer import Call, Weights
 from evoformer._ops.pair_layers.plan import Grid
 from evoformer._ops.pair_layers.stages import Gated
 
@@ -37,7 +37,7 @@ class Triangles:
         if self.stages.dtype is torch.float16:
             # A sum over all tokens can overflow. So the product is stored as a mean, and large
             # edges shrink with the mask. The norm that follows undoes both.
-            shrink = _shrinkage(call)
+            shrink = shrinkage(call.weights)
             assert self.keep is not None
             self.keep.mul_(shrink)
             self.norm_out, self.scale = self.norm_out._replace(eps_factor=shrink**4), float(side)
@@ -97,16 +97,17 @@ class Triangles:
         return keep.view(-1)
 
 
-def _shrinkage(call: Call) -> Tensor:
+def shrinkage(weights: Weights) -> Tensor:
     """The power of two, at most 1, that brings the largest edges' usual size within the limit.
 
     It follows from the weights, and stays on their device, so the host waits for nothing.
     """
-    norm, weight = call.norm("norm_in"), call.weight("p_in_weight").float()
-    size: Tensor = (weight if norm.weight is None else weight * norm.weight).norm(dim=1)
-    if norm.bias is not None:
-        size += (weight * norm.bias).sum(1).abs()
-    if (bias := call.weights["p_in_bias"]) is not None:
+    assert weights["p_in_weight"] is not None
+    weight, gain = weights["p_in_weight"].float(), weights["norm_in_weight"]
+    size: Tensor = (weight if gain is None else weight * gain).norm(dim=1)
+    if (offset := weights["norm_in_bias"]) is not None:
+        size += (weight * offset).sum(1).abs()
+    if (bias := weights["p_in_bias"]) is not None:
         size += bias.abs()
     excess = (size.amax().float() / _LARGEST_FLOAT16_EDGE).clamp(1, 2**14)
     return excess.log2().ceil().neg().exp2()

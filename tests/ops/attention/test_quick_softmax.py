@@ -98,3 +98,36 @@ def test_one_failing_query_leaves_the_others_right(one_family):
     spike = torch.zeros(70, 1)
     spike[69] = 200
     check(one_family, lifted(case, spike * normal((70, 70), F32)))
+
+
+@pytest.mark.parametrize("width", [16, 32, 64, 128])
+@pytest.mark.parametrize("rise", [-30, 3, 10.5, 11.5, 43, 46, 200])
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=label)
+def test_logits_that_rise_with_each_tile_of_keys(cuda, dtype, rise, width):
+    """The steady loop keeps its reference through some of these steps, and not others."""
+    case = draw(rows=5, queries=70, keys=300, width=width, dtype=dtype)
+    check(cuda, lifted(case, 100 + rise * (torch.arange(300) // 64)))
+
+
+@pytest.mark.parametrize("rise", [3, 9, 30])
+def test_rising_logits_behind_masked_keys_in_float16(backend, rise):
+    keep = torch.arange(200) >= torch.tensor([0, 70]).view(1, 2, 1)
+    case = draw(rows=2, queries=9, heads=1, keys=200, dtype=F16).masked(keep, "bool")
+    check(backend, lifted(case, rise * (torch.arange(200) // 32)))
+
+
+def test_a_huge_v_behind_weights_above_one(cuda):
+    case = lifted(draw(rows=5, queries=70, keys=200), 100 + 35.0 * (torch.arange(200) > 100))
+    check(cuda, case.but(v=case.v * 2.0**90), wanted=())
+
+
+@pytest.mark.parametrize("kind", ["bool", "-inf", "-1e4"])
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=label)
+def test_large_logits_in_rows_whose_first_tiles_are_masked(cuda, dtype, kind):
+    keep = torch.arange(300) >= torch.tensor([0, 64, 130, 299, 300]).view(1, 5, 1)
+    check(cuda, lifted(draw(rows=5, queries=70, keys=300, dtype=dtype).masked(keep, kind), 100))
+
+
+@pytest.mark.parametrize("level", [-1e4, 1.1e4, 1.2e4])
+def test_a_large_reference_may_share_a_float_with_its_sum(one_family, level):
+    check(one_family, lifted(draw(), level * (torch.arange(21) % 2).view(21, 1)))

@@ -1,14 +1,18 @@
 """A few tiny ragged calls that reach every kernel, for compute-sanitizer."""
 
+import contextlib
 from unittest import mock
 
+from evoformer._ops.pair_layers.fused import multiplication, self_attention, transition
 from evoformer._ops.pair_layers.gpu import KernelStages
+from evoformer._ops.pair_layers.units import FUSED_CHANNELS
 from tests.ops.common import F32
-from tests.ops.pair_layers.cases import Precision, draw, run
+from tests.ops.pair_layers.cases import ONE_OF_EACH, Precision, draw, run
 
 # Each leaves some of a norm's threads without channels. The last gives a block several tiles.
 SIZES = [("outgoing", 5, 24, 40), ("incoming", 17, 264, 136), ("ending", 9, 72, 24)]
 SIZES += [("swiglu", 9, 504, 8), ("relu", 3, 8, 24), ("incoming", 50, 264, 264)]
+FUSED_SIZES = [(layer, 9, c, c) for layer in ONE_OF_EACH for c in FUSED_CHANNELS]
 
 
 def _product(stages, a, b, out=None, scale=1.0):
@@ -25,16 +29,24 @@ def _add_product(stages, total, a, b):
     KernelStages, product=_product, batched_product=_product, add_product=_add_product
 )
 def _results(case):
-    return run(case).values()
+    def line_sums(a, b, out):
+        return _product(None, a.T, b, out)
+
+    with contextlib.ExitStack() as stack:
+        for module in multiplication, self_attention, transition:
+            stack.enter_context(mock.patch.object(module, "line_sums", line_sums))
+        return run(case).values()
 
 
 def calls(precision, dtype, device):
     """Makes each call, and yields its description and results."""
     if precision == "tf32":  # only the products and attention differ
         return
-    for turn, sizes in enumerate(SIZES):
+    for turn, sizes in enumerate(SIZES + FUSED_SIZES * (dtype != F32)):
         is_mixed = turn % 2 == 0 and dtype != F32
         chosen = Precision(F32, F32, dtype) if is_mixed else Precision(dtype, F32)
         dropout = ("rows", None, "tokens")[turn % 3]
-        case = draw(*sizes, chosen, heads=3, residual=turn < 4, dropout=dropout)
+        case = draw(
+            *sizes, chosen, heads=3 if sizes in SIZES else 2, residual=turn < 4, dropout=dropout
+        )
         yield f"{sizes}, {chosen}", _results(case.to(device))

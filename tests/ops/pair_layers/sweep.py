@@ -1,6 +1,7 @@
 """Seeded calls that cross everything by which a stage's kernel or its threads' shape is chosen."""
 
 import contextlib
+import dataclasses
 import itertools
 import random
 from dataclasses import dataclass
@@ -68,5 +69,10 @@ def calls():
                 seed=seed,
             )
         )
+    # The same again at the widths that have fused kernels.
+    for call in [call for call in drawn if call.channels in (64, 128, 256)]:
+        factor = choose([1, 2, 4]) if call.layer in cases.TRANSITIONS else 1
+        heads = max(call.heads, call.channels // 128)
+        drawn.append(dataclasses.replace(call, hidden=factor * call.channels, heads=heads))
     generator.shuffle(drawn)
     return drawn

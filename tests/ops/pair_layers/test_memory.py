@@ -6,9 +6,10 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from evoformer._ops.pair_layers import gpu, passes, transition
+from evoformer._ops.pair_layers import fused, gpu, passes, transition
+from evoformer._ops.pair_layers.fused.stages import FusedStages
 from evoformer._torch import placement, plans
-from tests.ops.common import BF16, F32
+from tests.ops.common import BF16, F16, F32
 from tests.ops.pair_layers.cases import ONE_OF_EACH, Precision, draw, predict, run
 from tests.standin.driver import A10
 from tests.standin.machine import Machine
@@ -41,7 +42,7 @@ def events_of(function):
 
 def peak_tensors(function, case):
     changes = [event.nbytes() for event in events_of(lambda: function(case))]
-    return torch.tensor(changes).cumsum(0).max().item() / (case.x.numel() * F32.itemsize)
+    return torch.tensor(changes).cumsum(0).max().item() / (case.x.numel() * case.x.element_size())
 
 
 @pytest.mark.parametrize(
@@ -59,6 +60,34 @@ def test_the_peak_is_what_the_docs_give(idle_gpu, monkeypatch, layer, hidden, fo
     # With room for the weights, the mask and the kernels' workspace.
     assert 1 < peak_tensors(predict, case) < forward + 0.4
     assert forward < peak_tensors(run, case) < training + 0.4
+
+
+@pytest.mark.parametrize(
+    ("layer", "hidden", "forward", "training"),
+    [("incoming", 128, 3, 12), ("ending", 128, 4, 13), ("swiglu", 512, 1, 4)],
+)
+def test_the_fused_peak_is_what_the_docs_give(
+    idle_gpu, monkeypatch, layer, hidden, forward, training
+):
+    monkeypatch.setattr(fused.transition, "CHUNK_ELEMENTS", (2 * SIDE) ** 2 * CHANNELS)
+    # On a CPU, these would widen their operands.
+    monkeypatch.setattr(gpu.KernelStages, "batched_product", lambda *_: None)
+    monkeypatch.setattr(gpu.KernelStages, "product", lambda _, a, b: a.new_empty(len(a), len(b.T)))
+    for module in fused.multiplication, fused.self_attention, fused.transition:
+        monkeypatch.setattr(module, "line_sums", lambda *_: None)
+    options = {"heads": 4, "biases": False, "residual": True}
+    case = draw(layer, 2 * SIDE, CHANNELS, hidden, Precision(BF16, BF16), **options)
+    assert forward <= peak_tensors(predict, case) < forward + 0.4
+    assert training - 1 < peak_tensors(run, case) < training + 0.4
+
+
+@pytest.mark.parametrize(("channels", "side"), [(64, 513), (128, 369), (256, 257)])
+@pytest.mark.parametrize("layer", ONE_OF_EACH[:2])
+def test_a_fused_call_in_place_is_lean(idle_gpu, monkeypatch, layer, channels, side):
+    monkeypatch.setattr(gpu.KernelStages, "batched_product", lambda *_: None)
+    case = draw(layer, 1, channels, channels, heads=4)
+    case = case.but(x=torch.empty(side, side, channels, dtype=BF16))
+    assert 0.5 < peak_tensors(lambda case: predict(case, inplace=True), case) <= 1.3
 
 
 @pytest.mark.parametrize("side", [365, 513])
@@ -85,4 +114,24 @@ def test_a_lean_pass_allocates_nothing_once_it_has_written_to_x(idle_gpu, monkey
     events = events_of(lambda: predict(case, inplace=True))
     writes = [index for index, event in enumerate(events) if event.name() == "finish"]
     assert len(writes) > 2
+    assert [event.nbytes() for event in events[writes[0] :] if event.nbytes() > 0] == []
+
+
+@pytest.mark.parametrize("layer", ONE_OF_EACH[:2])
+def test_nor_does_a_fused_one(idle_gpu, monkeypatch, layer):
+    monkeypatch.setattr(passes, "SMALLEST_LEAN_IN_PLACE", 0)
+    # On a CPU it copies its operands.
+    monkeypatch.setattr(gpu.KernelStages, "batched_product", lambda *_: None)
+    launch = FusedStages.launch
+
+    def marked(*arguments, **operands):
+        launch(*arguments, **operands)
+        with torch.profiler.record_function("written" if "result" in operands else ""):
+            pass
+
+    monkeypatch.setattr(FusedStages, "launch", marked)
+    case = draw(layer, 50, 64, 64, Precision(F16, F32), batch=(2,), dropout="rows")
+    events = events_of(lambda: predict(case, inplace=True))
+    writes = [index for index, event in enumerate(events) if event.name() == "written"]
+    assert len(writes) >= 2
     assert [event.nbytes() for event in events[writes[0] :] if event.nbytes() > 0] == []

@@ -32,8 +32,8 @@ __device__ __forceinline__ void plan_task(const Scheduler<L>& scheduler, Task& t
   scheduler.load_stationary_tensors(work);
   ptx::wait_for_previous_kernel();
 
-  task.mode = scheduler.quick_if(
-      masks_are_binary<L::kRows>(p, work) && !keys_need_care<typename L::Mma>(p, work), work);
+  task.mode = scheduler.fastest_mode(masks_are_binary<L::kRows>(p, work),
+                                     !keys_need_care<typename L::Mma>(p, work), work);
   const int queries = keys_are_masked_out<L::kRows>(p, work, L::kTokens) ? 0 : p.queries;
   StreamedRange<L>{0, queries}.assign_to(task);
 }
@@ -62,11 +62,13 @@ struct ConsumerTask {
   const WorkTile& work = c.task.work;
 
   __device__ __forceinline__ void run() {
-    c.task.mode == Mode::careful ? loop<true>() : loop<false>();
+    if (c.task.mode == Mode::careful) return loop<Mode::careful>();
+    c.task.mode == Mode::steady ? loop<Mode::steady>() : loop<Mode::quick>();
   }
 
-  template <bool Careful>
+  template <Mode M>
   __device__ __forceinline__ void loop() {
+    constexpr bool kIsQuick = M == Mode::quick, kIsCareful = M == Mode::careful;
     KeyStrip<Mma> strips[L::kRows];
 #pragma unroll
     for (int r = 0; r < L::kRows; ++r) {
@@ -94,21 +96,22 @@ struct ConsumerTask {
           c.gemm_nt(dweights, kV, kDout, stage, r);
         },
         [&](Compute, int, u32 stage, int r) {
-          KeyStrip<Mma>& strip = Careful ? strips[r] : unmasked;
+          KeyStrip<Mma>& strip = kIsQuick ? unmasked : strips[r];
           const float* query_terms = c.vectors(stage, r);
 
           // The weights, while the tensor cores work on dweights and on the previous row's dk.
           ptx::wgmma_wait<1>();
           ptx::pin(products), ptx::pin(weights);
           read_columns<Mma>(delta, query_terms + kDelta * L::kTile);
-          strip.template weigh<Careful>(weights, products, bias, shift, query_terms, p.scale_log2);
+          strip.template weigh<kIsCareful>(weights, products, bias, shift, query_terms,
+                                           p.scale_log2);
           ptx::pin(weights);
           issue_wgmmas([&] { c.gemm_nn(dv[r], weights, kDout, stage, r); });
 
           // The logits' gradient, while they work on dv.
           ptx::wgmma_wait<1>();
           ptx::pin(dweights), ptx::pin(dlogits);
-          strip.template differentiate<Careful>(dlogits, products, dweights, delta);
+          strip.template differentiate<kIsCareful>(dlogits, products, dweights, delta);
           ptx::pin(dlogits);
         },
         [&](LastGemm, int, u32 stage, int r) { c.gemm_nn(dk[r], dlogits, kQ, stage, r); },
@@ -117,14 +120,18 @@ struct ConsumerTask {
     ptx::pin(dk), ptx::pin(dv);
 
     // Epilogue. If this is a retry, the failed attempt's stores must land before these do.
-    if (Careful) ptx::wait_for_stores();
+    if (!kIsQuick) ptx::wait_for_stores();
     c.begin_epilogue();
     bool failed = false;
 #pragma unroll
     for (int r = 0; r < L::kRows; ++r) {
-      // The quick loop applies its binary mask here, by zeroing the masked keys' results.
+      // The quick loop applies its binary mask here, by zeroing the masked keys' results. The
+      // steady one does so for False keys, whose logits it has not replaced.
       const float (&mask)[2] = strips[r].mask;
-      const bool kept[2] = {Careful || mask[0] == 0.0f, Careful || mask[1] == 0.0f};
+      const auto keeps = [](float x) {
+        return kIsCareful || (kIsQuick ? x == 0.0f : x != kFalseKey);
+      };
+      const bool kept[2] = {keeps(mask[0]), keeps(mask[1])};
       c.write_result(kK, r, dk[r], {p.scale, p.scale}, kept);
       c.write_result(kV, r, dv[r], {1.0f, 1.0f}, kept);
       // That is wrong if a logit was large enough to outweigh an additive mask. Without the mask,
@@ -135,11 +142,11 @@ struct ConsumerTask {
         failed |= overflowed & !kept[half] & (mask[half] > kFalseKey) & (r < work.rows);
       }
     }
-    if (failed) c.request_retry();
+    if (kIsQuick && failed) c.request_retry();
     c.template store_results<2>();
 #pragma unroll
     for (int r = 0; r < L::kRows; ++r) {
-      if (Careful && r < work.rows) strips[r].store_dmask(p, work, r, c.strip_token());
+      if (kIsCareful && r < work.rows) strips[r].store_dmask(p, work, r, c.strip_token());
     }
   }
 };

@@ -62,7 +62,7 @@ __device__ __forceinline__ bool write_shifts(const AttentionParams& p, const Wor
     bool needs_residual = false;
 #pragma unroll
     for (int i = 0; i < L::kTokens / 32; ++i) {
-      const Normaliser normaliser(saved[i], false);
+      const Normaliser<typename L::Mma> normaliser(saved[i]);
       terms.write(kShift, 32 * i + lane, normaliser.shift);
       terms.write(kResidual, 32 * i + lane, normaliser.residual);
       needs_residual |= normaliser.needs_residual;

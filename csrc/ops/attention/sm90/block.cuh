@@ -23,6 +23,7 @@ static_assert((kProducerRegisters + 2 * kConsumerRegisters) * kWarpgroup <= 6553
 
 enum class Mode : int {
   quick,
+  steady,  // for any mask and any size of logit, but with few of the careful loop's steps
   careful,
   fully_masked,  // every row is, so only v is streamed
   idle,          // no work is left, but the previous task may still fail and come back
@@ -34,7 +35,7 @@ struct Task {
   WorkTile work;
   int begin, tiles;  // the first streamed token, and the number of tiles from there
   Mode mode;
-  int failed;  // set by a consumer whose quick loop failed, to have the work tile sent again
+  int failed;  // set by a consumer whose loop failed, to have the work tile sent again
 };
 
 // ---- Shared memory

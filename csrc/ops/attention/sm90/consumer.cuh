@@ -60,7 +60,7 @@ struct Consumer : Pipelines<L> {
     previous.empty_barrier().arrive();
   }
 
-  // For a quick loop that failed its check. The work tile comes back in careful mode.
+  // For a loop that failed its check. The work tile comes back in the next slower mode.
   __device__ __forceinline__ void request_retry() const { L::task(tasks.stage).failed = true; }
 
   // ---- Operands and products, for row r of the streamed tile in `stage`

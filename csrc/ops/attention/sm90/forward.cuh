@@ -33,8 +33,9 @@ __device__ __forceinline__ void plan_task(const Scheduler<L>& scheduler, Task& t
 
   const KeyRange keys = find_keys<L::kRows>(p, task.work, L::kTokens);
   const auto range = StreamedRange<L>::of(keys);
-  task.mode = keys.fully_masked ? Mode::fully_masked
-                                : scheduler.quick_if(keys.suit_quick_softmax, task.work);
+  task.mode = keys.fully_masked
+                  ? Mode::fully_masked
+                  : scheduler.fastest_mode(keys.suit_quick_softmax, !p.exact_maximum, task.work);
   range.assign_to(task);
 }
 
@@ -50,24 +51,31 @@ struct ConsumerTask {
   const WorkTile& work = c.task.work;
   Softmax<Mma> softmax[kRows];
 
+  // The tensor cores sum the weights, in eight extra columns of `out`.
+  using Out = Fragment<L::kWidth + 8>[kRows];
+  static constexpr int kSums = L::kWidth / 8;
+
   __device__ __forceinline__ void run() {
     if (c.task.mode == Mode::quick) {
       quick_loop();
     } else {
-      Fragment<L::kWidth> out[kRows] = {};
+      Out out = {};
       ptx::pin(out);
-      c.task.mode == Mode::fully_masked ? fully_masked_loop(out) : careful_loop(out);
+      c.task.mode == Mode::fully_masked ? fully_masked_loop(out) : steady_loop(out);
       // If this is a retry, the failed attempt's stores must land before these do.
       ptx::wait_for_stores();
       epilogue(out);
     }
   }
 
+  __device__ __forceinline__ void read_sums(const Out& out, int r) {
+    softmax[r].sum[0] = out[r][kSums][0], softmax[r].sum[1] = out[r][kSums][2];
+  }
+
   // A softmax with no running maximum. A logit costs one FMA and one exp2, and shares a rounding
-  // and a multiplication by the mask with its neighbour. The tensor cores sum the weights, in eight
-  // extra columns of `out`.
+  // and a multiplication by the mask with its neighbour.
   __device__ __forceinline__ void quick_loop() {
-    Fragment<L::kWidth + 8> out[kRows] = {};
+    Out out = {};
     Fragment<L::kTile> logits[L::kSets], bias;
     OperandA<Mma, L::kTile> weights[L::kSets] = {};
     ptx::pin(out), ptx::pin(weights);
@@ -87,40 +95,73 @@ struct ConsumerTask {
     ptx::pin(out);
 
     // The results are stored even if a sum left the safe range. The retry then overwrites them.
-    constexpr int kSums = L::kWidth / 8;
     bool failed = false;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      softmax[r].sum[0] = out[r][kSums][0], softmax[r].sum[1] = out[r][kSums][2];
+      read_sums(out, r);
       failed |= r < work.rows && !softmax[r].template stayed_in_range<L::kWidth>(out[r]);
     }
     if (failed && c.strip_token() < p.queries) c.request_retry();
     epilogue(out);
   }
 
-  // An online softmax. It rescales `out`, so no product may be in flight while it computes.
-  __device__ __forceinline__ void careful_loop(Fragment<L::kWidth> (&out)[kRows]) {
-    Fragment<L::kTile> logits, bias;
-    OperandA<Mma, L::kTile> weights = {};
+  // An online softmax, in which every step is careful if the mode is. Such a step rescales out[r],
+  // while the only product in flight is the previous row's.
+  __device__ __forceinline__ void steady_loop(Out& out) {
+    Fragment<L::kTile> logits[L::kSets], bias;
+    OperandA<Mma, L::kTile> weights[L::kSets] = {};
     ptx::pin(weights);
+    const bool is_steady = c.task.mode == Mode::steady;
     const Steps steps{
         [](LoadVectors, u32, int) {},
-        [&](FirstGemms, int, u32 stage, int r) { c.gemm_nt(logits, kQ, kK, stage, r); },
-        [&](Compute, int, u32 stage, int r) {
-          ptx::wgmma_wait<0>();
-          ptx::pin(logits), ptx::pin(out[r]);
-          softmax[r].weigh_carefully(weights, logits, bias, c.vectors(stage, r), p.scale_log2,
-                                     out[r]);
-          ptx::pin(weights), ptx::pin(out[r]);
+        [&](FirstGemms, int set, u32 stage, int r) { c.gemm_nt(logits[set], kQ, kK, stage, r); },
+        [&](Compute, int set, u32 stage, int r) {
+          if (L::kSets == 1) ptx::wgmma_wait<0>();
+          ptx::pin(logits[set]), ptx::pin(out[r]);
+          read_sums(out, r);
+          const float* mask = c.vectors(stage, r);
+          bool is_weighed = false;
+          if (is_steady && softmax[r].is_settled()) {
+            softmax[r].weigh_steadily(weights[set], logits[set], bias, mask, p.scale_log2);
+            is_weighed = leave_room(weights[set]);
+          }
+          if (!is_weighed) {
+            softmax[r].weigh_carefully(weights[set], logits[set], bias, mask, p.scale_log2, out[r]);
+          }
+          ptx::pin(weights[set]), ptx::pin(out[r]);
         },
-        [&](LastGemm, int, u32 stage, int r) { c.gemm_nn(out[r], weights, kV, stage, r); },
+        [&](LastGemm, int set, u32 stage, int r) { c.gemm_nn(out[r], weights[set], kV, stage, r); },
     };
-    Mainloop<L>{c, bias}.template run<1>(p.queries, steps);
+    Mainloop<L>{c, bias}.template run<L::kSets>(p.queries, steps);
     ptx::pin(out);
+
+    // Weights above one can make a huge v overflow.
+    bool failed = false;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      read_sums(out, r);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        failed |= r < work.rows && !(size_of<L::kWidth>(out[r], half) < infinity());
+      }
+    }
+    if (is_steady && failed && c.strip_token() < p.queries) c.request_retry();
+  }
+
+  // Whether the warp's weights are finite in fp16, or in bf16 below 2^64, which leaves room for v.
+  // None is negative, so their bits are in order, and those of NaN come last.
+  static __device__ __forceinline__ bool leave_room(const OperandA<Mma, L::kTile>& weights) {
+    constexpr u32 kTooLarge = is_same<typename L::T, f16> ? 0x7c00 : 0x5f80;
+    u32 largest = 0;
+#pragma unroll
+    for (int i = 0; i < L::kTile / 4; ++i) {
+      largest = ptx::larger_halves(largest, weights[i / 2][i % 2]);
+    }
+    return __all_sync(kAllLanes, max(largest >> 16, largest & 0xffff) < kTooLarge);
   }
 
   // In a fully masked row every weight is one, so this only sums v.
-  __device__ __forceinline__ void fully_masked_loop(Fragment<L::kWidth> (&out)[kRows]) {
+  __device__ __forceinline__ void fully_masked_loop(Out& out) {
     OperandA<Mma, L::kTile> ones;
     fill_with_ones<Mma>(ones);
     ptx::pin(ones);
@@ -141,8 +182,7 @@ struct ConsumerTask {
   }
 
   // Divides by the sums, and stores `out` and the statistics that the backward pass needs.
-  template <int J>
-  __device__ __forceinline__ void epilogue(const float (&out)[kRows][J][4]) const {
+  __device__ __forceinline__ void epilogue(const Out& out) const {
     c.begin_epilogue();
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {

@@ -36,8 +36,8 @@ struct Scheduler : Pipelines<L> {
 
   const HopperParams& params;
   const AttentionParams& p = params.attention;
-  // Heads, modulo 32, in which a quick loop has failed. Their logits are likely to stay large.
-  u32 failed_heads = 0;
+  // Heads, modulo 32, in which each loop has failed. Their values are likely to stay large.
+  u32 failed_quickly = 0, failed_steadily = 0;
 
   __device__ __forceinline__ explicit Scheduler(const HopperParams& all) : params(all) {}
 
@@ -55,14 +55,17 @@ struct Scheduler : Pipelines<L> {
       } else if (kMayFail && sent >= L::kTaskStages && L::task(tasks.stage).failed) {
         // The stage still holds the task before last, which has ended and asks for a retry.
         task.work = L::task(tasks.stage).work;
-        failed_heads |= 1u << task.work.head % 32;
+        const u32 head = 1u << task.work.head % 32;
+        failed_quickly |= head;
+        if (L::task(tasks.stage).mode == Mode::steady) failed_steadily |= head;
       } else if (!order.next(task.work)) {
         task.mode = last_may_fail ? Mode::idle : Mode::stop;
       }
       if (task.work.rows > 0) Plan(*this, task);
       send(task);
       if (task.mode == Mode::stop) return;
-      last_may_fail = kMayFail && task.mode == Mode::quick;
+      last_may_fail = kMayFail && (task.mode == Mode::quick ||
+                                   (task.mode == Mode::steady && L::kKernel == Kernel::forward));
     }
   }
 
@@ -76,9 +79,12 @@ struct Scheduler : Pipelines<L> {
     }
   }
 
-  // A retry always gets the careful loop, since its head has failed.
-  __device__ __forceinline__ Mode quick_if(bool suitable, const WorkTile& work) const {
-    return suitable && !(failed_heads >> work.head % 32 & 1) ? Mode::quick : Mode::careful;
+  // A retry always gets a slower one, since its head has failed.
+  __device__ __forceinline__ Mode fastest_mode(bool suits_quick, bool suits_steady,
+                                               const WorkTile& work) const {
+    const u32 head = 1u << work.head % 32;
+    if (!suits_steady || (failed_steadily & head)) return Mode::careful;
+    return suits_quick && !(failed_quickly & head) ? Mode::quick : Mode::steady;
   }
 
  private:

@@ -15,6 +15,7 @@ struct Block {
   using T = typename Mma::Element;
 
   static constexpr int kWidth = Config::kWidth;
+  static constexpr bool kIsTf32 = Mma::kTensorCores && is_same<T, float>;
   static constexpr Tiling kTiling =
       warp_mma_tiling(kFeatures, Config::kPrecision, kWidth, kKernel, Config::kSingle);
   static constexpr int kRows = kTiling.rows, kTile = kTiling.tile, kStages = kTiling.stages;
@@ -105,6 +106,7 @@ struct Block {
         if (first + token < length && channel < p.width) {
           x = origin[r * source.row + (first + token) * source.token + channel * source.last];
         }
+        if constexpr (kIsTf32) x = Mma::pair(x, x).x;
         tiles[r][token][channel] = x;
       }
       return;
@@ -123,8 +125,11 @@ struct Block {
     }
   }
 
-  __device__ __forceinline__ void await_loads() const {
+  // Takes the tiles that are to be multiplied.
+  template <class... Tiles>
+  __device__ __forceinline__ void await_loads(Tiles&... tiles) const {
     SharedCopy::wait();
+    (round_own_chunks(tiles), ...);
     __syncthreads();
   }
 
@@ -137,13 +142,18 @@ struct Block {
     if (begin >= end) return await_loads();
     begin = begin / kTile * kTile;
     if (kStages == 2) fill(shared.stages[0], source, begin);
+    if constexpr (kIsTf32) {
+      SharedCopy::wait();
+#pragma unroll
+      for (auto& tiles : shared.stationary) round_own_chunks(tiles);
+    }
     Fragment<kTile / 2> packed;
     if (Config::kSingle) read_staged(packed, source.bias + begin * (kStrip / 2));
 #pragma unroll 1
     for (int token = begin, stage = 0; token < end; token += kTile, stage ^= kStages - 1) {
       if (!Config::kSingle) read_staged(bias, source.bias + token * kStrip);
       if (kStages == 1) fill(shared.stages[0], source, token);
-      await_loads();
+      await_loads(shared.stages[stage].tensor[0], shared.stages[stage].tensor[1]);
       if (kStages == 2 && token + kTile < end)
         fill(shared.stages[stage ^ 1], source, token + kTile);
       if constexpr (Config::kSingle) {
@@ -168,8 +178,11 @@ struct Block {
       const int j = i / 2, half = i % 2;
       const float factor = half ? factor1 : factor0;
       const float x = fragment[j][2 * half] * factor, y = fragment[j][2 * half + 1] * factor;
-      void* two = staging + (lane / 4 + 8 * half) * kTokenPitch + 8 * j + lane % 4 * 2;
-      if constexpr (is_same<typename Mma::Pair, u32>) {
+      T* const token = staging + (lane / 4 + 8 * half) * kTokenPitch;
+      void* two = token + 8 * j + lane % 4 * 2;
+      if constexpr (kIsTf32) {
+        token[Mma::column_of(j, lane % 4 * 2)] = x, token[Mma::column_of(j, lane % 4 * 2 + 1)] = y;
+      } else if constexpr (is_same<typename Mma::Pair, u32>) {
         *static_cast<u32*>(two) = Mma::pair(x, y);
       } else {
         *static_cast<Packet<T, 2>*>(two) = {{round_to<T>(x), round_to<T>(y)}};
@@ -209,6 +222,25 @@ struct Block {
   static __device__ __forceinline__ int own_channel() { return threadIdx.x % kChunks * kChunk; }
   static __device__ __forceinline__ int vector_row() { return threadIdx.x / kVectorChunks; }
   static __device__ __forceinline__ int vector_column() { return threadIdx.x % (kTile / 4) * 4; }
+
+  // TF32 is rounded once, by the thread that copied it, and not by each warp that reads it.
+  template <int Tokens>
+  __device__ __forceinline__ void round_own_chunks(T (&tiles)[kRows][Tokens][kTokenPitch]) const {
+    if constexpr (kIsTf32) {
+      constexpr int kAtOnce = kThreads / kChunks;
+      if (!p.vectorised || (Tokens < kAtOnce && own_token() >= Tokens)) return;
+#pragma unroll
+      for (int step = 0; step < Tokens; step += kAtOnce) {
+#pragma unroll
+        for (auto& tile : tiles) {
+          auto& chunk = reinterpret_cast<float4&>(tile[step + own_token()][own_channel()]);
+          const float4 x = chunk;
+          const float2 low = Mma::pair(x.x, x.y), high = Mma::pair(x.z, x.w);
+          chunk = make_float4(low.x, low.y, high.x, high.y);
+        }
+      }
+    }
+  }
 
   __device__ __forceinline__ const float* bias_strip(int padded_tokens) const {
     return staged_strip(p.bias, work, strip_token(), padded_tokens) + 4 * Mma::lane();

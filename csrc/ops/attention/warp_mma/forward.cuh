@@ -13,9 +13,10 @@ struct Forward : Block<Config, Kernel::forward> {
   using Stage = typename B::Stage;
   using B::B, B::p, B::work, B::kRows, B::kTile, B::kWidth;
 
-  // Only bf16 on tensor cores tries the quick softmax. Real logits overflow fp16 too often for the
-  // attempt to pay, and the other precisions gain too little.
-  static constexpr bool kTriesQuickly = Mma::kTensorCores && is_same<typename B::T, bf16>;
+  // Real logits overflow fp16 too often for the quick softmax to pay, and FMA gains too little.
+  static constexpr bool kTriesQuickly = Mma::kTensorCores && !is_same<typename B::T, f16>;
+  // No sum of fp16's products can overflow, so its steady steps need no check at the end.
+  static constexpr bool kIsSteady = Mma::kTensorCores && is_same<typename B::T, f16>;
 
   Softmax<Mma> softmax[kRows];
   Fragment<kWidth> out[kRows];
@@ -53,7 +54,7 @@ struct Forward : Block<Config, Kernel::forward> {
   __device__ __forceinline__ void loop(const KeyRange& keys) {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) softmax[r] = {}, clear(out[r]);
-    const auto source = B::key_source(Careful ? kAddends : kFactors);
+    const auto source = B::key_source(Careful || B::kIsTf32 ? kAddends : kFactors);
     Fragment<kTile> bias;
     B::stream(keys.begin, keys.end, p.queries, source, bias, [&](const Stage& stage, int) {
 #pragma unroll
@@ -62,11 +63,20 @@ struct Forward : Block<Config, Kernel::forward> {
         Fragment<kTile> logits;
         OperandA<Mma, kTile> weights;
         Mma::gemm_nt(logits, B::strip(0, r), stage.tensor[0][r][0]);
-        if constexpr (Careful) {
-          softmax[r].weigh_carefully(weights, logits, bias, stage.vectors[r], p.scale_log2, out[r]);
-        } else {
-          softmax[r].weigh_quickly(weights, logits, bias, stage.vectors[r], p.scale_log2);
-          softmax[r].add_to_sums(weights);
+        Softmax<Mma>& own = softmax[r];
+        bool is_weighed = false;
+        if constexpr (kIsSteady) {
+          if (!p.exact_maximum && own.is_settled()) {
+            own.weigh_steadily(weights, logits, bias, stage.vectors[r], p.scale_log2);
+            is_weighed = own.adds_finite_sums(weights);
+          }
+        }
+        if constexpr (!Careful) {
+          own.weigh_quickly(weights, logits, bias, stage.vectors[r], p.scale_log2);
+          own.add_to_sums(weights);
+        } else if (!is_weighed) {
+          own.weigh_carefully(weights, logits, bias, stage.vectors[r], p.scale_log2, out[r]);
+          own.add_to_sums(weights);
         }
         Mma::gemm_nn(out[r], weights, stage.tensor[1][r][0]);
       }
@@ -85,7 +95,7 @@ struct Forward : Block<Config, Kernel::forward> {
 #pragma unroll 1
     for (int key = 0; key < p.keys; key += kTile) {
       B::load(tiles, v, key, p.keys);
-      B::await_loads();
+      B::await_loads(tiles);
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
         if (r < work.rows) Mma::gemm_nn(out[r], ones, tiles[r][0]);

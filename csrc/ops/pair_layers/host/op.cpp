@@ -24,7 +24,6 @@ static_assert(kVector % kPlaneChannels == 0);
 static_assert(int(Activation::relu) == EVO_RELU && int(Activation::sigmoid) == EVO_SIGMOID &&
               int(Activation::silu) == EVO_SILU);
 
-Divisor divisor(i64 value) { return {~u64{0} / value, u32(value)}; }
 Stream stream(const Strides& strides) {
   return {nullptr, strides.batch, strides.row, strides.column};
 }

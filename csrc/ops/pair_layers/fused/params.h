@@ -1,0 +1,168 @@
+// What the host code and the fused kernels agree on.
+#pragma once
+
+#include "common/shapes.h"
+#include "ops/pair_layers/params.h"
+
+namespace evo::fused_layers {
+
+using pair_layers::Divisor;
+using pair_layers::Matrix;
+
+// Four warps take this many tokens through a whole kernel, in registers.
+constexpr int kTileTokens = kWarpgroup / 32 * kStrip;
+
+// The weights come in slabs of 64 lines by all the channels. A line is an output of a projection,
+// or a term of a sum. A slab is made of square panels, each swizzled as wgmma wants its B operand.
+constexpr int kSlabLines = 64, kPanelRowBytes = 128, kPanelBytes = kSlabLines * kPanelRowBytes;
+constexpr int slab_bytes(int channels) { return channels / kSlabLines * kPanelBytes; }
+
+constexpr int kMaxHeads = 8;   // the N of one mma
+constexpr int kMaxFactor = 4;  // of a transition
+
+// A standardised token has no mean, and is stored with this one. A weight's gradient then carries
+// its bias's in its own mean, so no kernel has to sum over the tokens.
+constexpr float kStoredMean = 0.25f;
+
+// The norms' parameters and the biases, as floats. Each starts at this multiple of the channels.
+// The projections' biases lie one after another. Attention's pair bias has its weight here too.
+enum Vector { kNorm = 0, kOutNorm = 2, kOutBias = 4, kBiases = 5, kPairBiasWeight = 9, kEnd = 13 };
+constexpr int vector_bytes(int channels) { return kEnd * channels * 4; }
+
+enum class Kernel {
+  edges,
+  product,
+  qkv,
+  attended,
+  transition,
+  edges_backward,
+  product_backward,
+  attended_backward,
+  transition_backward,
+  gradient_of_x,
+};
+
+// Whether a backward kernel has the registers to go on to the gradient of x.
+constexpr bool reaches_x(int channels) { return channels <= 128; }
+
+struct Shape {
+  int groups;  // of four warps
+  int most_slabs, stages;
+  int threads, resident, shared_bytes;
+};
+
+constexpr Shape shape_of(Features features, Kernel kernel, int channels) {
+  // By channels, then by kernel: as many as leave each thread the registers that it needs.
+  constexpr int kGroups[][10] = {
+      {4, 4, 4, 4, 4, 4, 4, 4, 3, 4},
+      {4, 3, 4, 3, 3, 3, 3, 3, 2, 3},
+      {2, 2, 2, 2, 2, 2, 2, 2, 2, 2},
+  };
+  // The most that each kernel multiplies by, in matrices of channels by channels.
+  constexpr int kSquareWeights[] = {4, 2, 3, 2, 3 * kMaxFactor, 9, 3, 2, 5 * kMaxFactor, 8};
+  constexpr int kRingBytes = 192 << 10, kBarrierBytes = 16;
+  Shape shape{};
+  shape.groups = kGroups[channels / 128][int(kernel)];
+  shape.most_slabs = kSquareWeights[int(kernel)] * channels / kSlabLines;
+  shape.stages = features.has(kWgmma) ? kRingBytes / slab_bytes(channels) : 2;
+  if (shape.stages > shape.most_slabs) shape.stages = shape.most_slabs;
+  shape.threads = shape.groups * kWarpgroup;
+  shape.resident = 1;
+  shape.shared_bytes =
+      shape.stages * (slab_bytes(channels) + kBarrierBytes) + vector_bytes(channels);
+  return shape;
+}
+
+// A caller's tensor, [batch, rows, columns, channels].
+struct Stream {
+  void* data;
+  i64 batch, row, column, channel;  // the last is 0 or 1, but for the heads of `dbias`
+  Type type;
+};
+
+// host/fused_problem.h says which stage takes which operand. An absent one is null.
+struct Params {
+  Stream x, dout, result, update_mask, mask, dbias;
+  Matrix planes, dplanes, projections, dprojections, attended, hidden, dhidden, standardised;
+  Matrix dupdate;
+  const float* shrinkage;
+
+  const char* slabs;  // in the order of their use
+  const float* vectors;
+  int slab_count;
+
+  int tokens;
+  Divisor rows, columns;
+  u32 stream_rows, stream_columns;
+
+  int first_line, lines, heads;
+  bool has_biases, is_gated, is_residual;
+  float eps, scale;
+};
+
+// ---- The weights, before and after
+
+constexpr int kMaxWeights = 12;
+constexpr int kMaxSlabs = 80, kMaxSegments = 10, kMaxGradients = 5;
+constexpr int kPackThreads = kPanelBytes / 16, kGradientWarps = 8;
+
+struct Weight {
+  void* data;  // contiguous, or null
+  Type type;
+};
+
+enum SlabKind : u8 {
+  kProjects = 0,
+  kAccumulates = 1,  // its lines are the terms of a sum
+  kByColumns = 2,    // they are columns of the weight, and not rows
+};
+
+// Each half of its lines is a run of one weight's.
+struct Slab {
+  u16 first[2];
+  u8 weight[2];
+  u8 kind;
+  signed char factor;  // the norm's weight that scales its channels, or -1
+};
+
+struct Segment {
+  u16 start, length;
+  u8 weight;
+  bool is_factor;  // so ones stand in for it, and not zeros
+};
+
+struct PackParams {
+  Weight weights[kMaxWeights];
+  Slab slabs[kMaxSlabs];
+  Segment segments[kMaxSegments];
+  int slab_count, segment_count;
+  int channels, columns;        // of the weights that go by rows, and by columns
+  int pair_bias_weight, heads;  // there is none without heads
+  bool is_backward;
+  char* packed_slabs;
+  float* packed_vectors;
+};
+
+// The lines of `sums` that belong to one linear layer. A norm's bias follows its weight.
+struct LinearGradient {
+  int first_line, lines;
+  int weight, bias, norm;  // the bias may be -1
+};
+
+struct GradientParams {
+  Weight weights[kMaxWeights], gradients[kMaxWeights];
+  LinearGradient linears[kMaxGradients];
+  int linear_count, channels;
+  const float* sums;  // [lines, channels]: the projections' gradients times the standardised tokens
+  float* partials;    // [2 * channels, blocks]: each block's share of its norm's two gradients
+  int blocks;
+  // The blocks up to `first_out_block` have the first norm, and any others the second.
+  int norms[2], first_out_block;
+};
+
+constexpr pair_layers::BlockShape kPackShape{kPackThreads, 1, 0};
+constexpr pair_layers::BlockShape kLinearGradientShape{32 * kGradientWarps, 1,
+                                                       kGradientWarps * 2 * 256 * 4};
+constexpr pair_layers::BlockShape kNormGradientShape{32 * kGradientWarps, 1, 0};
+
+}  // namespace evo::fused_layers

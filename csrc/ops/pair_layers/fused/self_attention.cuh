@@ -1,0 +1,134 @@
+// The attention layer's kernels, on either side of attention itself.
+#pragma once
+
+#include "ops/pair_layers/fused/tile.cuh"
+
+namespace evo::fused_layers {
+
+// The lane's B fragments of the pair bias's weight, for 32 channels. Its heads are too few for a
+// slab.
+template <class T, int C, Kernel Which>
+__device__ __forceinline__ Raw<T> pair_bias_weight(const Tile<T, C, Which>& tile, int channel) {
+  return load<T>(tile.vectors() + kPairBiasWeight * C, 8 * (channel + threadIdx.x % 32));
+}
+
+// x -> q, k and v side by side, and planes of the pair bias. Either may be left out.
+template <class T, int C>
+__device__ __forceinline__ void run(const Tile<T, C, Kernel::qkv>& tile) {
+  const Params& p = tile.p;
+  Operand<C> y;
+  tile.normalise_x(y);
+  if (p.planes.data) {
+    Fragment<8> bias = {};
+#pragma unroll
+    for (int j = 0; j < C / 8; j += 2) {
+      auto weight = pair_bias_weight(tile, j / 4 * 32);
+      const u32 left[4] = {y[j][0], y[j][1], y[j + 1][0], y[j + 1][1]};
+      ptx::mma_m16n8k16<T>(bias[0], left, weight.word(j % 4), weight.word(j % 4 + 1));
+    }
+    Operand<8> pairs;
+    round_to_pairs<T, 8>(pairs, bias);
+    const int head = tile.strip.g;
+    tile.strip.write_transposed(tile.strip.plane(p.planes, head), pairs[0], head < p.heads);
+  }
+#pragma unroll 1
+  for (int line = 0; line < p.lines; line += 64) {
+    Fragment<64> values;
+    tile.slabs.project(values, y);
+    tile.strip.template write<64>(p.projections, line, values);
+  }
+}
+
+// What attention gave, and x -> the result. Finding the gate here spares writing and reading it.
+template <class T, int C>
+__device__ __forceinline__ void run(const Tile<T, C, Kernel::attended>& tile) {
+  const Params& p = tile.p;
+  tile.strip.template prefetch<C>(p.attended, 0);
+  Operand<C> y;
+  tile.normalise_x(y);
+  Fragment<C> update = {};
+#pragma unroll 1
+  for (int line = 0; line < C; line += 64) {
+    Operand<64> attended;
+    Fragment<64> gate;
+    tile.strip.template read<64>(attended, p.attended, line);
+    tile.project(gate, y, (kBiases + 3) * C + line);
+    for_each_value<64>(
+        [&](int j, int i) { gate[j][i] = sigmoid(gate[j][i]) * widen_at<T>(attended, j, i); });
+    round_to_pairs<T, 64>(attended, gate);
+    tile.slabs.accumulate(update, attended);
+  }
+  tile.finish_all(update);
+}
+
+// dout -> the gradients of what attention gave and of the gate, and the gated values again.
+template <class T, int C>
+__device__ __forceinline__ void run(const Tile<T, C, Kernel::attended_backward>& tile) {
+  const Params& p = tile.p;
+  tile.strip.template prefetch<C>(p.dout);
+  Operand<C> y, dupdate;
+  tile.normalise_x(y, p.standardised);
+  tile.strip.template prefetch<C>(p.attended, 0);
+  tile.read_dupdate(dupdate);
+#pragma unroll 1
+  for (int line = 0; line < C; line += 64) {
+    Operand<64> attended;
+    Fragment<64> gate, gradient;
+    tile.strip.template read<64>(attended, p.attended, line);
+    tile.project(gate, y, (kBiases + 3) * C + line);
+    tile.slabs.project(gradient, dupdate);
+#pragma unroll
+    for (int part = 0; part < 8; part += 4) {
+      Fragment<32> gated;
+      for_each_value<32>([&](int j, int i) {
+        const float open = sigmoid(gate[part + j][i]);
+        gated[j][i] = widen_at<T>(attended, part + j, i) * open;
+        gate[part + j][i] = gradient[part + j][i] * gated[j][i] * (1.0f - open);
+        gradient[part + j][i] *= open;
+      });
+      tile.strip.template write<32>(p.hidden, line + 8 * part, gated);
+      tile.strip.template write<32>(p.dhidden, line + 8 * part, gradient + part);
+      tile.strip.template write<32>(p.dprojections, 3 * C + line + 8 * part, gate + part);
+    }
+  }
+}
+
+// Adds the pair bias's share to the gradient of y, and copies its own to a matrix of eight columns.
+template <class T, int C>
+__device__ __forceinline__ void add_pair_bias_gradient(
+    const Tile<T, C, Kernel::gradient_of_x>& tile, Fragment<C>& gradient) {
+  const Params& p = tile.p;
+  const Strip<T>& strip = tile.strip;
+  u32 left[4] = {};
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int head = 2 * strip.t + i;
+      if (head >= p.heads) continue;
+      left[half] |= u32{strip.template at<T>(p.dbias, half)[head * p.dbias.channel].bits} << 16 * i;
+    }
+    if (p.dhidden.data && strip.token(half) < p.tokens) {
+      reinterpret_cast<u32*>(strip.line(p.dhidden, half))[strip.t] = left[half];
+    }
+  }
+#pragma unroll
+  for (int j = 0; j < C / 8; ++j) {
+    ptx::mma_m16n8k16<T>(gradient[j], left, pair_bias_weight(tile, j / 4 * 32).word(j % 4), 0);
+  }
+}
+
+// The projections' gradients -> x's. The other layers end with this too, at their widest.
+template <class T, int C>
+__device__ __forceinline__ void run(const Tile<T, C, Kernel::gradient_of_x>& tile) {
+  const Params& p = tile.p;
+  tile.strip.template prefetch<128>(p.dprojections, 0);
+  const auto x = tile.standardised_x();
+  Fragment<C> gradient = {};
+  if (p.dbias.data) add_pair_bias_gradient(tile, gradient);
+  if (p.is_residual) tile.strip.template prefetch<C>(p.dout);
+  tile.accumulate_columns(gradient, p.dprojections, 0, p.slab_count * kSlabLines);
+  tile.finish_backward(gradient, x);
+}
+
+}  // namespace evo::fused_layers

@@ -1,0 +1,84 @@
+// Ampere's Slabs. See tile.cuh.
+#pragma once
+
+#include "ops/pair_layers/fused/strip.cuh"
+
+namespace evo::fused_layers {
+
+// The whole block copies the next slab while it multiplies by this one.
+template <class T, int Channels, Kernel Which>
+class Slabs {
+  static constexpr int kThreads = shape_of(kFeatures, Which, Channels).threads;
+  static constexpr int kBytes = slab_bytes(Channels);
+
+ public:
+  // Ends with a barrier for the whole block.
+  __device__ __forceinline__ Slabs(const Params& params, int passes)
+      : p(params), unloaded(passes * params.slab_count) {
+    refill();
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ void project(Fragment<kSlabLines>& c, Operand<Channels>& a) {
+    const char* slab = acquire();
+    clear(c);
+#pragma unroll
+    for (int panel = 0; panel < Channels / 64; ++panel) {
+      multiply(c, a + 8 * panel, slab + panel * kPanelBytes);
+    }
+  }
+
+  __device__ __forceinline__ void accumulate(Fragment<Channels>& c, Operand<kSlabLines>& a) {
+    const char* slab = acquire();
+#pragma unroll
+    for (int panel = 0; panel < Channels / 64; ++panel) {
+      multiply(c + 8 * panel, a, slab + panel * kPanelBytes);
+    }
+  }
+
+  __device__ __forceinline__ void skip() { acquire(); }
+
+ private:
+  const Params& p;
+  int unloaded, next = 0, stage = 0;
+
+  __device__ __forceinline__ void refill() {
+    if (unloaded == 0) return;
+    char* const destination = ptx::dynamic_shared() + stage * kBytes + 16 * threadIdx.x;
+    const char* source = p.slabs + next * kBytes + 16 * threadIdx.x;
+#pragma unroll
+    for (int i = 0; i < kBytes; i += 16 * kThreads) {
+      if (i + 16 * threadIdx.x < kBytes) ptx::copy_async(destination + i, source + i, true);
+    }
+    --unloaded;
+    if (++next == p.slab_count) next = 0;
+  }
+
+  __device__ __forceinline__ const char* acquire() {
+    const char* slab = ptx::dynamic_shared() + stage * kBytes;
+    ptx::wait_for_copies();
+    __syncthreads();
+    stage ^= 1;
+    refill();
+    return slab;
+  }
+
+  static __device__ __forceinline__ void multiply(Values c, Pairs a, const char* panel) {
+    const int lane = threadIdx.x % 32;
+    const char* own = panel + (lane % 8 + lane / 16 * 8) * kPanelRowBytes;
+#pragma unroll
+    for (int k = 0; k < 8; k += 2) {
+      const u32 left[4] = {a[k][0], a[k][1], a[k + 1][0], a[k + 1][1]};
+#pragma unroll
+      for (int j = 0; j < 8; j += 2) {
+        u32 right[4];
+        ptx::load_matrices(right,
+                           own + 8 * j * kPanelRowBytes + 16 * ((k + lane / 8 % 2) ^ lane % 8));
+        ptx::mma_m16n8k16<T>(c[j], left, right[0], right[1]);
+        ptx::mma_m16n8k16<T>(c[j + 1], left, right[2], right[3]);
+      }
+    }
+  }
+};
+
+}  // namespace evo::fused_layers

@@ -1,0 +1,118 @@
+// Hopper's Slabs. See tile.cuh.
+#pragma once
+
+#include "device/mma/sm90.cuh"
+#include "device/pipeline.cuh"
+#include "ops/pair_layers/fused/strip.cuh"
+
+namespace evo::fused_layers {
+
+// Slabs that all fit are loaded once. Otherwise they go round a ring, which the first warp
+// refills half a turn ahead of itself, so the warpgroups can drift half a turn apart.
+template <class T, int Channels, Kernel Which>
+class Slabs {
+  static constexpr Shape kShape = shape_of(kFeatures, Which, Channels);
+  static constexpr int kStages = kShape.stages, kBytes = slab_bytes(Channels);
+  static constexpr bool kIsResident = kShape.most_slabs <= kStages;
+  // Refilling while the products run takes a register that this kernel lacks.
+  static constexpr bool kRefillsFirst = Channels == 256 && Which == Kernel::transition;
+
+ public:
+  // Ends with a barrier for the whole block.
+  __device__ __forceinline__ Slabs(const Params& params, int passes) : p(params) {
+    const u32 barriers = base + kStages * kBytes + vector_bytes(Channels);
+    reads.barriers = loads.barriers = barriers;
+    if (threadIdx.x < kStages) {
+      const Pipeline<kStages> own{barriers, threadIdx.x};
+      own.full_barrier().init(1);
+      own.empty_barrier().init(kShape.threads / 32);
+    }
+    ptx::fence_async_proxy();
+    __syncthreads();
+    unloaded = kIsResident ? p.slab_count : passes * p.slab_count;
+    if (is_loader) {
+#pragma unroll 1
+      for (int i = 0; i < (kIsResident ? kStages : kStages / 2); ++i) refill();
+    }
+  }
+
+  __device__ __forceinline__ void project(Fragment<kSlabLines>& c, Operand<Channels>& a) {
+    const u32 slab = acquire();
+    ptx::pin(a);
+    issue_wgmmas([&] {
+      ptx::wgmma_registers_nt<T, false>(c, a, descriptor(slab, 0, 0));
+#pragma unroll
+      for (int k = 16; k < Channels; k += 16) {
+        ptx::wgmma_registers_nt<T, true>(c, a + k / 8, descriptor(slab, k / 64, k % 64));
+      }
+    });
+    finish_slab();
+    ptx::pin(c);
+  }
+
+  __device__ __forceinline__ void accumulate(Fragment<Channels>& c, Operand<kSlabLines>& a) {
+    const u32 slab = acquire();
+    ptx::pin(a), ptx::pin(c);
+    issue_wgmmas([&] {
+#pragma unroll
+      for (int k = 0; k < kSlabLines; k += 16) {
+#pragma unroll
+        for (int panel = 0; panel < Channels / 64; ++panel) {
+          ptx::wgmma_registers_nt<T, true>(c + 8 * panel, a + k / 8, descriptor(slab, panel, k));
+        }
+      }
+    });
+    finish_slab();
+    ptx::pin(c);
+  }
+
+  __device__ __forceinline__ void skip() { acquire(), finish_slab(); }
+
+ private:
+  const Params& p;
+  // The shuffle keeps the compiler from finding it again for each slab, which is slow.
+  const u32 base = __shfl_sync(kAllLanes, ptx::shared_address(ptx::dynamic_shared()), 0);
+  const bool is_loader = uniform_warp_index() == 0;
+  Pipeline<kStages> reads, loads;
+  int unloaded, next = 0;
+  bool has_arrived = false;  // the next slab
+
+  __device__ __forceinline__ void refill() {
+    if (unloaded == 0) return;
+    loads.wait_until_empty();
+    if (ptx::elected()) {
+      loads.full_barrier().arrive_and_expect(kBytes);
+      ptx::load_bytes(base + loads.stage * kBytes, p.slabs + next * kBytes, kBytes,
+                      loads.full_barrier().address);
+    }
+    __syncwarp();
+    loads.advance(), --unloaded;
+    if (++next == p.slab_count) next = 0;
+  }
+
+  __device__ __forceinline__ u32 acquire() {
+    if (kRefillsFirst && is_loader) refill();
+    if (!has_arrived) reads.wait_until_full();
+    return (base + reads.stage * kBytes) / 16;
+  }
+
+  // The barriers' latencies are spent while the products run.
+  __device__ __forceinline__ void finish_slab() {
+    const Pipeline<kStages> used = reads;
+    if constexpr (kIsResident) {
+      if (++reads.stage == p.slab_count) reads.stage = 0;
+    } else {
+      if (!kRefillsFirst && is_loader) refill();
+      reads.advance();
+    }
+    has_arrived = reads.is_full();
+    ptx::wgmma_wait<0>();
+    if constexpr (!kIsResident) used.release();
+  }
+
+  static __device__ __forceinline__ u64 descriptor(u32 slab, int panel, int k) {
+    return ptx::matrix_descriptor<kPanelRowBytes>(slab + (panel * kPanelBytes + 2 * k) / 16);
+  }
+};
+
+}  // namespace evo::fused_layers

@@ -1,0 +1,188 @@
+"""The multiplication as two kernels around torch's batched product."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from evoformer._ops.pair_layers.fused.abi import STORED_MEAN, Stage, forward_operands
+from evoformer._ops.pair_layers.fused.stages import (
+    FusedStages,
+    address,
+    addresses,
+    line_sums,
+    outline,
+)
+from evoformer._ops.pair_layers.layer import LEAN_SHARE, Call, Gradients, Inputs, Results, Run
+from evoformer._ops.pair_layers.plan import Grid
+from evoformer._ops.pair_layers.stages import Norm, aligned
+from evoformer._ops.pair_layers.triangles import padded_side, shrinkage
+from evoformer._torch.placement import Place
+
+# A lean pass's groups of channels are multiples of the first if memory allows, which wastes no
+# part of a slab, or else of the second.
+_GROUP_STEPS = 16, 4
+
+
+def fits(sizes: dict[str, int]) -> bool:
+    return sizes["hidden"] == sizes["C"]
+
+
+class _Triangles(FusedStages):
+    def __init__(self, call: Call, is_backward: bool = False) -> None:
+        mask = call.mask
+        if mask is not None and mask.dtype not in (torch.bool, call.options.dtype):
+            mask = mask.float()
+        super().__init__(call, is_backward, mask=mask)
+        batch, side = call.x.shape[:2]
+        self.grid = Grid(batch, padded_side(side), padded_side(side))
+        self.order = (1, 0) if call.options.is_transposed else (0, 1)  # of left and right
+        # As in the general path, float16 stores the product as a mean, of edges that may shrink.
+        self.is_narrow = call.options.dtype is torch.float16
+        self.scale = float(side) if self.is_narrow else 1.0
+
+    def shrinkage(self) -> Tensor | None:
+        return shrinkage(self.weights) if self.is_narrow else None
+
+    def planes(self, count: int = 1) -> Tensor:
+        return self.empty(count * self.channels, self.grid.tokens())
+
+    def squares(self, planes: Tensor) -> Tensor:
+        return planes.view(-1, *self.grid[1:])
+
+    def sides(self, planes: Tensor) -> tuple[Tensor, Tensor]:
+        both = self.squares(planes).chunk(2)
+        return both[self.order[0]], both[self.order[1]]
+
+
+def forward(call: Call, is_saving: bool) -> Sequence[Tensor]:
+    t = _Triangles(call)
+    if call.is_lean and not is_saving:
+        _forward_by_groups(call, t)
+        return []
+    return t.repeat(_plan_forward, is_saving)
+
+
+def _plan_forward(t: _Triangles) -> Run:
+    lines, tokens, is_narrow, alpha = 2 * t.channels, t.grid.tokens(), t.is_narrow, 1 / t.scale
+    for_edges = t.allocation(lines, tokens)
+    for_product = t.allocation(t.channels * t.grid.batch, *t.grid[1:])
+    edges, for_planes = outline(*for_edges), (t.channels, tokens)
+    first = t.plan(Stage.EDGES, t.grid, lines, x=t.call.x, mask=t.mask, planes=edges)
+    left, right = t.sides(edges)
+    of_left, of_right = ((s.shape, s.stride(), s.storage_offset()) for s in (left, right.mT))
+    last, for_result = t.plan_last(Stage.PRODUCT, t.grid, 0, t.scale, planes=edges[: t.channels])
+
+    def run(place: Place, inputs: Inputs, result: Tensor | None, is_saving: bool) -> Results:
+        (_, stream, allocate), (x, mask, update_mask, weights) = place, inputs
+        shrink = shrinkage(weights) if is_narrow else None
+        at_x, at_weights, at_shrink = x.data_ptr(), addresses(weights), address(shrink)
+        edges, product = allocate(*for_edges), allocate(*for_product)
+        operands = forward_operands(
+            at_weights, at_x, mask=address(mask), planes=edges.data_ptr(), shrinkage=at_shrink
+        )
+        _workspace, packed = first.launch_and_keep(stream, allocate, operands)
+
+        product.baddbmm_(
+            edges.as_strided(*of_left), edges.as_strided(*of_right), beta=0, alpha=alpha
+        )
+        saved = (product.view(for_planes), edges) if is_saving else ()
+        del edges
+
+        result = allocate(*for_result) if result is None else result
+        operands = forward_operands(
+            at_weights, at_x, planes=product.data_ptr(), shrinkage=at_shrink, packed=packed,
+            result=result.data_ptr(), update_mask=address(update_mask),
+        )  # fmt: skip
+        last.launch(stream, allocate, operands)
+        return result, saved
+
+    return run
+
+
+def _forward_by_groups(call: Call, t: _Triangles) -> None:
+    """The lean pass. Only the product is whole, and it fills memory from the far end.
+
+    The planes that it has not reached hold the edges of a group of channels, left and right by
+    turns. Each group reads x again, and at 128 channels there are three.
+    """
+    channels, grid, shrink = t.channels, t.grid._replace(batch=1), t.shrinkage()
+    room = LEAN_SHARE * call.elements - 16 * channels**2  # less the copies of the weights
+    spare = max(int(room / grid.tokens()) - channels, _GROUP_STEPS[-1] + 1)
+    memory = t.empty(spare + channels, grid.tokens())
+    squares = t.squares(memory)
+    for name in "p_in_weight", "p_in_bias", "g_in_weight", "g_in_bias":
+        if (weight := t.weights[name]) is not None:
+            t.weights[name] = torch.stack(weight.chunk(2), 1).view(weight.shape)
+
+    for entry in range(len(call.x)):
+        x, mask, update_mask = (
+            None if stream is None else stream[entry : entry + 1]
+            for stream in (call.x, t.mask, call.update_mask)
+        )
+        for first, count in _groups(channels, spare):
+            t.launch(
+                Stage.EDGES, grid, 2 * first, 2 * count,
+                x=x, mask=mask, shrinkage=shrink, planes=memory[: 2 * count],
+            )  # fmt: skip
+            product = squares[spare + first :]
+            while count:
+                # No product may lie on edges that have yet to be read.
+                start = max(2 * count - spare - first, 0)
+                left, right = (squares[2 * start + side : 2 * count : 2] for side in t.order)
+                call.stages.batched_product(left, right.mT, product[start:count], 1 / t.scale)
+                count = start
+        t.launch(
+            Stage.PRODUCT, grid, scale=t.scale, x=x, planes=memory[spare:], shrinkage=shrink,
+            update_mask=update_mask, result=call.result_stream()[entry : entry + 1],
+        )  # fmt: skip
+
+
+def _groups(channels: int, spare: int) -> Iterator[tuple[int, int]]:
+    """The first channel of each and their number, from the last channels down."""
+    while channels:
+        most = min((spare + channels - 1) // 2, channels)
+        count = next(most - most % step for step in _GROUP_STEPS if most >= step)
+        channels -= count
+        yield channels, count
+
+
+def backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bool) -> Gradients:
+    t, product = _Triangles(call, is_backward=True), aligned(saved[0].contiguous())
+    tokens, channels = t.grid.tokens(), t.channels
+    shrink = t.shrinkage()
+    dprojections, dproduct = t.empty(tokens, 5 * channels), t.planes()
+    # The edges' gradients later take the place of these two.
+    dedges = t.planes(2)
+    dvalue, normalised = dedges.view(2, tokens, channels)
+    t.launch(
+        Stage.PRODUCT, t.grid, scale=t.scale, x=call.x, dout=dout, shrinkage=shrink,
+        update_mask=call.update_mask, planes=product, dplanes=dproduct, dhidden=dvalue,
+        dprojections=dprojections, hidden=normalised if is_learning else None,
+    )  # fmt: skip
+    sums = t.empty(6 * channels, channels, dtype=torch.float32)
+    if is_learning:
+        line_sums(dvalue, normalised, sums[5 * channels :])
+
+    # product = left @ right.T, so each side's gradient needs the other side.
+    edges = aligned(saved[1].contiguous()) if len(saved) > 1 else t.planes(2)
+    if len(saved) == 1:
+        _Triangles(call).launch(
+            Stage.EDGES, t.grid, 0, len(edges),
+            x=call.x, mask=t.mask, shrinkage=shrink, planes=edges,
+        )  # fmt: skip
+    (left, right), (dleft, dright) = t.sides(edges), t.sides(dedges)
+    call.stages.batched_product(t.squares(dproduct), right, dleft)
+    call.stages.batched_product(t.squares(dproduct).mT, left, dright)
+    del edges, left, right, dproduct
+    t.launch(
+        Stage.EDGES, t.grid, x=call.x, dout=dout, shrinkage=shrink, mask=t.mask,
+        dplanes=dedges, dprojections=dprojections, result=call.result_stream(),
+    )  # fmt: skip
+    if not is_learning:
+        return {}
+    # Found only now, in the place of the edges' gradients, to lower the peak.
+    offset = Norm(None, sums.new_full((channels,), STORED_MEAN), call.eps)
+    standardised = call.stages.norm(call.x, t.grid, offset, dvalue)
+    line_sums(dprojections, standardised, sums[: 5 * channels])
+    return t.weight_gradients(Stage.EDGES, sums)

@@ -1,0 +1,177 @@
+"""The attention layer as two kernels around attention itself."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from evoformer._ops.attention import passes as attention
+from evoformer._ops.pair_layers.fused.abi import MAX_HEADS, Stage, forward_operands
+from evoformer._ops.pair_layers.fused.stages import (
+    FusedStages,
+    address,
+    addresses,
+    line_sums,
+    outline,
+)
+from evoformer._ops.pair_layers.layer import LEAN_SHARE, Call, Gradients, Inputs, Results, Run
+from evoformer._ops.pair_layers.plan import Grid
+from evoformer._ops.pair_layers.stages import aligned
+from evoformer._torch.placement import Place
+from evoformer.runtime.abi import Flag
+
+_STRIP = 16  # planes hold a multiple of this many tokens
+
+
+def fits(sizes: dict[str, int]) -> bool:
+    return sizes["H·D"] == sizes["C"] and sizes["H"] <= MAX_HEADS
+
+
+class _Projections(FusedStages):
+    def __init__(self, call: Call, is_backward: bool = False) -> None:
+        self.heads = len(call.weight("bias_weight"))
+        mask = None if call.mask is None else call.mask[:, :, None, None]
+        super().__init__(call, is_backward, self.heads, mask)
+        self.grid = Grid(*call.x.shape[:3])
+        self.planes_shape = self.heads, -(-self.grid.tokens() // _STRIP) * _STRIP
+
+    def project(self) -> tuple[Tensor, Tensor]:
+        """q, k and v side by side, and the pair bias's planes."""
+        lines, planes = 3 * self.channels, self.empty(*self.planes_shape)
+        qkv = self.empty(self.grid.tokens(), lines)
+        self.launch(Stage.QKV, self.grid, 0, lines, x=self.call.x, projections=qkv, planes=planes)
+        return qkv, planes
+
+    def by_head(self, matrix: Tensor, grid: Grid) -> Sequence[Tensor]:
+        """Each of the tensors that lie side by side, as attention takes it."""
+        return matrix.view(*grid, -1, self.heads, self.channels // self.heads).unbind(3)
+
+    def pair_bias(self, planes: Tensor) -> Tensor:
+        batch, side, _ = self.grid
+        steps = (1, side) if self.call.options.is_bias_transposed else (side, 1)
+        strides = side * side, 0, planes.stride(0), *steps
+        return planes.as_strided((batch, 1, self.heads, side, side), strides)
+
+
+def forward(call: Call, is_saving: bool) -> Sequence[Tensor]:
+    p = _Projections(call)
+    if call.is_lean and not is_saving:
+        _forward_by_rows(call, p)
+        return []
+    return p.repeat(_plan_forward, is_saving)
+
+
+def _plan_forward(p: _Projections) -> Run:
+    lines = 3 * p.channels
+    for_qkv, for_planes = p.allocation(p.grid.tokens(), lines), p.allocation(*p.planes_shape)
+    qkv, planes = outline(*for_qkv), outline(*for_planes)
+    first = p.plan(Stage.QKV, p.grid, lines, x=p.call.x, projections=qkv, planes=planes)
+
+    q, k, v = p.by_head(qkv, p.grid)
+    mask = None if p.mask is None else outline(p.mask.shape, p.mask.stride(), p.mask.dtype)
+    bias = p.pair_bias(planes)
+    core = attention.forward_plan(p.ordinal, q, k, v, bias, mask, None, "tokens", int(Flag.ALIGNED))
+    (for_attended, for_statistics), step = core.results, p.channels * qkv.element_size()
+    matrix = outline(*for_attended).view(-1, p.channels)
+    last, for_result = p.plan_last(Stage.ATTENDED, p.grid, attended=matrix)
+
+    def run(place: Place, inputs: Inputs, result: Tensor | None, is_saving: bool) -> Results:
+        (_, stream, allocate), (x, mask, update_mask, weights) = place, inputs
+        qkv, planes = allocate(*for_qkv), allocate(*for_planes)
+        at_x, at_q, at_planes = x.data_ptr(), qkv.data_ptr(), planes.data_ptr()
+        at_weights = addresses(weights)
+        operands = forward_operands(at_weights, at_x, projections=at_q, planes=at_planes)
+        _workspace, packed = first.launch_and_keep(stream, allocate, operands)
+
+        attended = allocate(*for_attended)
+        statistics = allocate(*for_statistics) if is_saving else None
+        operands = (
+            at_q, at_q + step, at_q + 2 * step, address(mask), at_planes,
+            attended.data_ptr(), address(statistics),
+            0, 0, 0, 0, 0, 0,  # the gradients
+        )  # fmt: skip
+        core.launch(stream, allocate, operands)
+        saved = () if statistics is None else (attended, statistics, qkv, planes)
+        del qkv
+
+        result = allocate(*for_result) if result is None else result
+        operands = forward_operands(
+            at_weights, at_x, attended=attended.data_ptr(), packed=packed,
+            result=result.data_ptr(), update_mask=address(update_mask),
+        )  # fmt: skip
+        last.launch(stream, allocate, operands)
+        return result, saved
+
+    return run
+
+
+def _forward_by_rows(call: Call, p: _Projections) -> None:
+    """The lean pass. Once the pair bias is known, each row needs only itself."""
+    batch, side, _, channels = call.x.shape
+    # The bias is held whole, and attention stages a float32 copy.
+    room = LEAN_SHARE * call.x.numel() - (batch + 2.5) * p.heads * side**2
+    count = min(max(int(room // (4.1 * channels * side)), 1), side)
+    count = math.ceil(side / math.ceil(side / count))
+    grid = Grid(1, count, side)
+    qkv, planes = p.empty(grid.tokens(), 3 * channels), p.empty(*p.planes_shape)
+    p.launch(Stage.QKV, p.grid, x=call.x, planes=planes)
+    (q, k, v), bias = p.by_head(qkv, grid), p.pair_bias(planes)
+
+    # Every block has one shape, so attention's own memory serves them all. The last repeats rows.
+    for entry, start in itertools.product(range(batch), range(0, side, count)):
+        entries, first = slice(entry, entry + 1), min(start, side - count)
+        rows, fresh = (entries, slice(first, first + count)), (entries, slice(start, first + count))
+        p.launch(Stage.QKV, grid, 0, 3 * channels, x=call.x[rows], projections=qkv)
+        mask = None if p.mask is None else p.mask[rows]
+        attended, _statistics = attention.forward(
+            q, k, v, bias[entries], mask, None, "tokens", 0, False, p.allocate
+        )
+        p.launch(
+            Stage.ATTENDED, Grid(1, first + count - start, side), x=call.x[fresh],
+            attended=attended.view(-1, channels)[(start - first) * side :],
+            update_mask=None if call.update_mask is None else call.update_mask[fresh],
+            result=call.result_stream()[fresh],
+        )  # fmt: skip
+
+
+def backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bool) -> Gradients:
+    p = _Projections(call, is_backward=True)
+    tokens, channels = p.grid.tokens(), p.channels
+    attended, statistics = aligned(saved[0].contiguous()), saved[1]
+    dprojections, dattended = p.empty(tokens, 4 * channels), p.empty(tokens, channels)
+    gradients: Gradients = {}
+    standardised = gated = unwritten = None
+    if is_learning:
+        standardised, gated = p.empty(tokens, channels), p.empty(tokens, channels)
+        dupdate, unwritten = p.dupdate(dout, call.update_mask)
+    p.launch(
+        Stage.ATTENDED, p.grid, x=call.x, dout=dout, update_mask=call.update_mask,
+        attended=attended.view(-1, channels), dhidden=dattended, dprojections=dprojections,
+        hidden=gated, standardised=standardised, dupdate=unwritten,
+    )  # fmt: skip
+    if gated is not None:
+        gradients = call.linear_gradients("out", dupdate, gated)
+        del dupdate, unwritten, gated
+
+    qkv, planes = [aligned(t.contiguous()) for t in saved[2:]] or _Projections(call).project()
+    (q, k, v), (dq, dk, dv, _) = p.by_head(qkv, p.grid), p.by_head(dprojections, p.grid)
+    dbias = attention.backward(
+        dattended.view(attended.shape), q, k, v, p.pair_bias(planes), p.mask, attended, statistics,
+        None, "tokens", 0, True, False, (dq, dk, dv),
+    )[3]  # fmt: skip
+    assert dbias is not None
+    del q, k, v, qkv, dattended
+    dbias = (dbias.mT if call.options.is_bias_transposed else dbias)[:, 0].permute(0, 2, 3, 1)
+    dbias_matrix = p.empty(tokens, MAX_HEADS)
+    p.launch(
+        Stage.QKV, p.grid, x=call.x, dout=dout, dprojections=dprojections, dbias=dbias,
+        dhidden=dbias_matrix, result=call.result_stream(),
+    )  # fmt: skip
+    if standardised is None:
+        return {}
+    sums = p.empty(4 * channels + MAX_HEADS, channels, dtype=torch.float32)
+    line_sums(dprojections, standardised, sums[:-MAX_HEADS])
+    line_sums(dbias_matrix, standardised, sums[-MAX_HEADS:])
+    return gradients | p.weight_gradients(Stage.QKV, sums, but="out")

@@ -1,0 +1,63 @@
+"""The fused kernels, at each width that has them."""
+
+import pytest
+import torch
+
+from evoformer._ops.pair_layers import passes
+from evoformer._ops.pair_layers.fused import transition
+from evoformer._ops.pair_layers.units import FUSED_CHANNELS
+from evoformer._torch import routing
+from tests.ops.common import BF16, F16, F32
+from tests.ops.pair_layers import cases
+from tests.ops.pair_layers.cases import LAYERS, MIXED, TRANSITIONS, Precision, predict, run
+from tests.ops.pair_layers.reference import assert_right, check
+
+HALVES = Precision(BF16, F32), MIXED, Precision(F16, F16), Precision(F32, F32, F16)
+
+
+def draw(layer, side, channels, precision=MIXED, factor=2, **options):
+    hidden = channels * factor if layer in TRANSITIONS else channels
+    return cases.draw(layer, side, channels, hidden, precision, **options)
+
+
+@pytest.mark.parametrize("channels", FUSED_CHANNELS)
+@pytest.mark.parametrize("layer", LAYERS)
+def test_outputs_and_gradients(fused, layer, channels):
+    turn = LAYERS.index(layer) + FUSED_CHANNELS.index(channels)
+    dropout = (None, "rows", "tokens")[turn % 3]
+    options = {"biases": turn % 2, "residual": turn % 4 < 3, "heads": (8, 4, 2)[turn % 3]}
+    check(fused, draw(layer, 11, channels, HALVES[turn % 4], dropout=dropout, **options))
+
+
+@pytest.mark.parametrize("layer", LAYERS[1:5:2] + TRANSITIONS[:1])
+def test_a_block_takes_several_tiles(fused, layer, monkeypatch):
+    monkeypatch.setattr(transition, "CHUNK_ELEMENTS", 2**17)
+    check(fused, draw(layer, 19, 64, batch=(2,), residual=True))
+
+
+@pytest.mark.parametrize("channels", FUSED_CHANNELS)
+@pytest.mark.parametrize("layer", LAYERS)
+def test_every_block_goes_round_its_ring_many_times(cuda, layer, channels):
+    check(cuda, draw(layer, 231, channels, factor=4, heads=4, residual=True, offset=300))
+
+
+@pytest.mark.parametrize("layer", LAYERS[1:5:2] + TRANSITIONS[:1])
+def test_frozen_weights(fused, layer):
+    case = draw(layer, 5, 64).to(fused.device)
+    assert_right(
+        run(case.but(weights={}), lambda _, x, __: cases.ours(case, x, case.weights)), case
+    )
+
+
+@pytest.mark.skipif(not hasattr(torch.library, "custom_op"), reason="needs torch 2.4")
+@pytest.mark.parametrize("layer", LAYERS[1:5:2])
+def test_a_traced_backward_pass_projects_again(fused, layer, monkeypatch):
+    monkeypatch.setattr(routing, "choose", lambda *_: routing.TRACED)
+    check(fused, draw(layer, 5, 64))
+
+
+@pytest.mark.parametrize("layer", LAYERS[:5])
+def test_a_lean_pass(fused, layer, monkeypatch):
+    monkeypatch.setattr(passes, "SMALLEST_LEAN_IN_PLACE", 0)
+    case = draw(layer, 19, 64, batch=(2,), residual=True, dropout="rows").to(fused.device)
+    assert_right({"out": predict(case.but(x=case.x.clone()), inplace=True)}, case)

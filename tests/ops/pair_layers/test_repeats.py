@@ -1,0 +1,74 @@
+"""A call that is like an earlier one skips its checks and its planning."""
+
+import weakref
+
+import pytest
+import torch
+
+from evoformer import _usage
+from evoformer._ops.pair_layers import checks
+from evoformer._ops.pair_layers.fused.stages import FusedStages
+from tests.ops.common import BF16, F16, F32
+from tests.ops.pair_layers.cases import (
+    LAYOUTS,
+    MIXED,
+    ONE_OF_EACH,
+    Precision,
+    arrange,
+    draw,
+    predict,
+    run,
+)
+from tests.ops.pair_layers.reference import assert_right
+
+
+def fused_case(backend, layer, seed=0, precision=MIXED):
+    case = draw(layer, 3, 64, 64, precision, residual=True, dropout="each", seed=seed)
+    return case.to(backend.device)
+
+
+USES = {
+    "new": lambda case: {"out": predict(case)},
+    "in place": lambda case: {"out": predict(case.but(x=case.x.clone()), inplace=True)},
+    "training": run,
+}
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("layer", ONE_OF_EACH)
+def test_a_repeat_reads_its_own_tensors(fused, layer, use, monkeypatch):
+    precision = Precision(F16, F32) if use == "new" else Precision(BF16, F32)
+    USES[use](fused_case(fused, layer, 0, precision))
+    case, calls = fused_case(fused, layer, 1, precision), sum(_usage.calls.values())
+    monkeypatch.delattr(checks, "measure")
+    monkeypatch.delattr(FusedStages, "repeat")
+    assert_right(USES[use](case), case)
+    assert sum(_usage.calls.values()) == calls + 1
+
+
+@pytest.mark.parametrize("layer", ONE_OF_EACH)
+def test_a_call_that_differs_only_in_a_layout_is_no_repeat(fused, layer):
+    case = fused_case(fused, layer)
+    expected, (name, weight) = predict(case), list(case.weights.items())[2]
+    for layout in LAYOUTS:
+        others = [case.but(**{n: arrange(getattr(case, n), layout)}) for n in ("x", "update_mask")]
+        if layout != "transposed":
+            others.append(case.with_weights(**{name: arrange(weight, layout)}))
+        for other in 2 * others:
+            assert torch.equal(predict(other), expected), layout
+
+
+@pytest.mark.parametrize("layer", ONE_OF_EACH)
+def test_no_tensor_is_kept(fused, layer):
+    case = fused_case(fused, layer)
+    tensors = [predict(case), case.x, case.update_mask, *case.weights.values()]
+    watched = list(map(weakref.ref, tensors))
+    del case, tensors
+    assert [tensor() for tensor in watched] == [None] * len(watched)
+
+
+def test_a_bad_call_is_refused_each_time():
+    case = draw("swiglu", channels=12)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="multiple of 8"):
+            predict(case)
