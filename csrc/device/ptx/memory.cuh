@@ -34,9 +34,15 @@ __device__ __forceinline__ void prefetch_line(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
-// In one instruction. The compiler would split it if the words were made far apart.
+// Each in one instruction. The compiler would split it if the words were made far apart.
 __device__ __forceinline__ void store_two_words(void* global, u32 first, u32 second) {
   asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(global), "r"(first), "r"(second));
+}
+
+__device__ __forceinline__ void store_four_words(void* global, const u32 (&words)[4]) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
 }
 
 // Marks the line to leave the caches first.

@@ -29,6 +29,12 @@ __device__ __forceinline__ u32 multiply_pairs(u32 x, u32 y) {
   return bits;
 }
 
+__device__ __forceinline__ float tanh(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 __device__ __forceinline__ u32 round_to_tf32(float x) {
   u32 bits;
   if constexpr (kFeatures.has(kWgmma)) {  // one instruction, where the other takes three

@@ -47,6 +47,9 @@ __device__ __forceinline__ u64 matrix_descriptor(u32 start) {
 #define EVO_C16(M) EVO_C8(M, 0), EVO_C8(M, 1)
 #define EVO_C32(M) EVO_C16(M), EVO_C8(M, 2), EVO_C8(M, 3)
 #define EVO_C64(M) EVO_C32(M), EVO_C8(M, 4), EVO_C8(M, 5), EVO_C8(M, 6), EVO_C8(M, 7)
+#define EVO_C128(M)                                                                     \
+  EVO_C64(M), EVO_C8(M, 8), EVO_C8(M, 9), EVO_C8(M, 10), EVO_C8(M, 11), EVO_C8(M, 12), \
+      EVO_C8(M, 13), EVO_C8(M, 14), EVO_C8(M, 15)
 #define EVO_C24(M) EVO_C16(M), EVO_C8(M, 2)
 #define EVO_C40(M) EVO_C32(M), EVO_C8(M, 4)
 #define EVO_C72(M) EVO_C64(M), EVO_C8(M, 8)
@@ -57,6 +60,9 @@ __device__ __forceinline__ u64 matrix_descriptor(u32 start) {
 #define EVO_R24 EVO_R16 ", %8, %9, %10, %11"
 #define EVO_R40 EVO_R32 ", %16, %17, %18, %19"
 #define EVO_R72 EVO_R64 ", %32, %33, %34, %35"
+#define EVO_R128                                                                        \
+  EVO_R72 ", %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50" \
+          ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
 #define EVO_WGMMA_AS(TYPE, N, MODE, OPERANDS, ...)                                           \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE " {" EVO_R##N \
@@ -98,11 +104,12 @@ __device__ __forceinline__ void wgmma_registers(float (*c)[4], const u32 (*a)[2]
   EVO_WGMMA(72, "+f", "{%36, %37, %38, %39}, %40, 1, 1, 1, 1", EVO_INPUTS)
 }
 
-// c = a b^T, or c += a b^T, with a in registers and 64 columns.
-template <class T, bool Accumulate>
+// c = a b^T, or c += a b^T, with a in registers.
+template <class T, int Columns, bool Accumulate>
 __device__ __forceinline__ void wgmma_registers_nt(float (*c)[4], const u32 (*a)[2], u64 b) {
-  constexpr int Columns = 64;
+  static_assert(Columns == 64 || (Columns == 128 && Accumulate), "no wrapper for this shape");
   if constexpr (Accumulate) {
+    EVO_WGMMA(128, "+f", "{%64, %65, %66, %67}, %68, 1, 1, 1, 0", EVO_INPUTS)
     EVO_WGMMA(64, "+f", "{%32, %33, %34, %35}, %36, 1, 1, 1, 0", EVO_INPUTS)
   } else {
     EVO_WGMMA(64, "=f", "{%32, %33, %34, %35}, %36, 0, 1, 1, 0", EVO_INPUTS)

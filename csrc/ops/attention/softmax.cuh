@@ -91,43 +91,34 @@ struct Softmax {
                                      (fminf(reference[0], reference[1]) > kMaskedOut));
   }
 
-  // Turns one tile of q k^T into weights. If any is too large, the caller must weigh it carefully.
+  // Turns one tile of q k^T into logits and their weights. If any of those is too large, the caller
+  // must weigh the logits again.
   template <int J>
-  __device__ __forceinline__ void weigh_steadily(u32 (&weights)[J][2],
-                                                 const float (&products)[J][4],
+  __device__ __forceinline__ void weigh_steadily(u32 (&weights)[J][2], float (&logits)[J][4],
                                                  const float (&bias)[J][4], const float* mask,
                                                  float scale) const {
-#pragma unroll
-    for (int j = 0; j < J; j += 2) {
-      float keys[4];
-      read_columns<Mma>(keys, mask, j);
-#pragma unroll
-      for (int n = 0; n < 4; ++n) {
-        const int group = j + n / 2, half = n % 2;
-        const auto weight = [&](int i) {
-          const float logit = fmaf(products[group][2 * half + i], scale, bias[group][2 * half + i]);
-          return ptx::exp2(logit + keys[n / 2 * 2 + i] - reference[half]);
-        };
-        weights[group][half] = Mma::pair(weight(0), weight(1));
-      }
-    }
+    add_biases<false>(logits, bias, mask, scale);
+    exponentiate(weights, logits);
   }
 
   // Turns one tile of q k^T into weights, which the caller must add to `sum`, and rescales `out`.
+  // Gives whether the lane's queries are then settled.
   template <int J, int OutJ>
-  __device__ __forceinline__ void weigh_carefully(typename Mma::Pair (&weights)[J][2],
+  __device__ __forceinline__ bool weigh_carefully(typename Mma::Pair (&weights)[J][2],
                                                   float (&logits)[J][4], const float (&bias)[J][4],
                                                   const float* mask, float scale,
                                                   float (&out)[OutJ][4]) {
-    add_biases(logits, bias, mask, scale);
-    follow_maximum(logits, out);
+    add_biases<true>(logits, bias, mask, scale);
+    return weigh_logits(weights, logits, out);
+  }
 
-#pragma unroll
-    for (int i = 0; i < 2 * J; ++i) {
-      const int j = i / 2, half = i % 2;
-      weights[j][half] = Mma::pair(ptx::exp2(logits[j][2 * half] - reference[half]),
-                                   ptx::exp2(logits[j][2 * half + 1] - reference[half]));
-    }
+  // The same for logits that have their biases.
+  template <int J, int OutJ>
+  __device__ __forceinline__ bool weigh_logits(typename Mma::Pair (&weights)[J][2],
+                                               const float (&logits)[J][4], float (&out)[OutJ][4]) {
+    const bool has_references = follow_maximum(logits, out);
+    exponentiate(weights, logits);
+    return has_references;
   }
 
   template <int J>
@@ -183,6 +174,17 @@ struct Softmax {
 
  private:
   template <int J>
+  __device__ __forceinline__ void exponentiate(typename Mma::Pair (&weights)[J][2],
+                                               const float (&logits)[J][4]) const {
+#pragma unroll
+    for (int i = 0; i < 2 * J; ++i) {
+      const int j = i / 2, half = i % 2;
+      weights[j][half] = Mma::pair(ptx::exp2(logits[j][2 * half] - reference[half]),
+                                   ptx::exp2(logits[j][2 * half + 1] - reference[half]));
+    }
+  }
+
+  template <bool ReplacesFalseKeys, int J>
   static __device__ __forceinline__ void add_biases(float (&logits)[J][4],
                                                     const float (&bias)[J][4], const float* mask,
                                                     float scale) {
@@ -195,14 +197,15 @@ struct Softmax {
         float& logit = logits[j + i / 4][i % 4];
         const float key = keys[i / 4 * 2 + i % 2];
         logit = fmaf(logit, scale, bias[j + i / 4][i % 4]) + key;
-        if (key == kFalseKey) logit = kFalseKeyLogit;
+        if (ReplacesFalseKeys && key == kFalseKey) logit = kFalseKeyLogit;
       }
     }
   }
 
   template <int J, int OutJ>
-  __device__ __forceinline__ void follow_maximum(const float (&logits)[J][4],
+  __device__ __forceinline__ bool follow_maximum(const float (&logits)[J][4],
                                                  float (&out)[OutJ][4]) {
+    bool has_references = true;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const bool empty = sum[half] == 0.0f;
@@ -212,6 +215,7 @@ struct Softmax {
         top = fmaxf(top, fmaxf(logits[j][2 * half], logits[j][2 * half + 1]));
       }
       top = quad_max<Mma>(top);
+      has_references &= top > kMaskedOut;
       if (top == -infinity()) top = 0.0f;
       const float factor = empty ? 1.0f : ptx::exp2(reference[half] - top);
       reference[half] = top;
@@ -222,6 +226,7 @@ struct Softmax {
         out[j][2 * half + 1] *= factor;
       }
     }
+    return has_references;
   }
 };
 

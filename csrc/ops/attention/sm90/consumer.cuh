@@ -26,6 +26,11 @@ struct Consumer : Pipelines<L> {
 
   __device__ __forceinline__ int warpgroup() const { return strip / 4; }
 
+  // Named barrier 0 belongs to __syncthreads().
+  __device__ __forceinline__ bool any_in_warpgroup(bool condition) const {
+    return ptx::sync_threads_or(1 + warpgroup(), kWarpgroup, condition);
+  }
+
   // ---- Tasks
 
   // Calls `body()` for each task, with `task` set and its stationary tensors loaded.
@@ -131,10 +136,7 @@ struct Consumer : Pipelines<L> {
   }
 
  private:
-  // Named barrier 0 belongs to __syncthreads().
-  __device__ __forceinline__ void sync_warpgroup() const {
-    ptx::sync_threads_or(1 + warpgroup(), kWarpgroup, false);
-  }
+  __device__ __forceinline__ void sync_warpgroup() const { any_in_warpgroup(false); }
 
   __device__ __forceinline__ SwizzledMatrix streamed(u32 stage, int tensor, int r) const {
     return {(base + L::streamed(stage, 0, 0, 0)) / 16, L::streamed(0, tensor, 0, r) - L::kStreamed,

@@ -105,34 +105,49 @@ struct ConsumerTask {
     epilogue(out);
   }
 
-  // An online softmax, in which every step is careful if the mode is. Such a step rescales out[r],
-  // while the only product in flight is the previous row's.
+  // An online softmax. Its tiles are careful until every query has a reference, or throughout if the
+  // mode is. A careful step rescales out[r], while the only product in flight is the previous row's.
   __device__ __forceinline__ void steady_loop(Out& out) {
     Fragment<L::kTile> logits[L::kSets], bias;
     OperandA<Mma, L::kTile> weights[L::kSets] = {};
     ptx::pin(weights);
     const bool is_steady = c.task.mode == Mode::steady;
-    const Steps steps{
-        [](LoadVectors, u32, int) {},
-        [&](FirstGemms, int set, u32 stage, int r) { c.gemm_nt(logits[set], kQ, kK, stage, r); },
-        [&](Compute, int set, u32 stage, int r) {
-          if (L::kSets == 1) ptx::wgmma_wait<0>();
-          ptx::pin(logits[set]), ptx::pin(out[r]);
-          read_sums(out, r);
-          const float* mask = c.vectors(stage, r);
-          bool is_weighed = false;
-          if (is_steady && softmax[r].is_settled()) {
-            softmax[r].weigh_steadily(weights[set], logits[set], bias, mask, p.scale_log2);
-            is_weighed = leave_room(weights[set]);
-          }
-          if (!is_weighed) {
-            softmax[r].weigh_carefully(weights[set], logits[set], bias, mask, p.scale_log2, out[r]);
-          }
-          ptx::pin(weights[set]), ptx::pin(out[r]);
-        },
-        [&](LastGemm, int set, u32 stage, int r) { c.gemm_nn(out[r], weights[set], kV, stage, r); },
+    bool is_settled = true;
+    const auto steps_with = [&](auto weigh) {
+      return Steps{
+          [](LoadVectors, u32, int) {},
+          [&](FirstGemms, int set, u32 stage, int r) { c.gemm_nt(logits[set], kQ, kK, stage, r); },
+          [&, weigh](Compute, int set, u32 stage, int r) {
+            if (L::kSets == 1) ptx::wgmma_wait<0>();
+            ptx::pin(logits[set]);
+            weigh(set, stage, r);
+            ptx::pin(weights[set]);
+          },
+          [&](LastGemm, int set, u32 stage, int r) {
+            c.gemm_nn(out[r], weights[set], kV, stage, r);
+          },
+          [&](HandsOver) {
+            const bool all_are = is_steady && !c.any_in_warpgroup(!is_settled);
+            is_settled = true;
+            return __all_sync(kAllLanes, all_are);  // which shows the compiler that it is uniform
+          },
+      };
     };
-    Mainloop<L>{c, bias}.template run<L::kSets>(p.queries, steps);
+    const auto careful = steps_with([&](int set, u32 stage, int r) {
+      ptx::pin(out[r]), read_sums(out, r);
+      is_settled &= softmax[r].weigh_carefully(weights[set], logits[set], bias, c.vectors(stage, r),
+                                               p.scale_log2, out[r]);
+      ptx::pin(out[r]);
+    });
+    // With no branch before the arithmetic, the compiler can interleave it with the products.
+    const auto steady = steps_with([&](int set, u32 stage, int r) {
+      softmax[r].weigh_steadily(weights[set], logits[set], bias, c.vectors(stage, r), p.scale_log2);
+      if (__builtin_expect(leave_room(weights[set]), true)) return;
+      ptx::pin(out[r]), read_sums(out, r);
+      softmax[r].weigh_logits(weights[set], logits[set], out[r]);
+      ptx::pin(out[r]);
+    });
+    Mainloop<L>{c, bias}.template run<L::kSets>(p.queries, careful, steady);
     ptx::pin(out);
 
     // Weights above one can make a huge v overflow.

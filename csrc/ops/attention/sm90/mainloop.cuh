@@ -11,6 +11,9 @@ struct LoadVectors {};  // (stage, r): reads from shared memory what Compute nee
 struct FirstGemms {};   // (set, stage, r): issues the products of stationary and streamed tensors
 struct Compute {};      // (set, stage, r): turns those into the A operand of the last product
 struct LastGemm {};     // (set, stage, r): issues the product that adds to the results
+// In a loop with two kinds of steps, (): whether the second takes over. Asked after each tile of the
+// first, and the whole warpgroup must agree.
+struct HandsOver {};
 
 // The lambdas as overloads of one call, so their order does not matter.
 template <class... Lambdas>
@@ -33,8 +36,8 @@ struct Mainloop {
   Tiles& tiles = c.tiles;
   Pipeline<L::kBiasStages>& biases = c.biases;
 
-  template <int Sets, class AllSteps>
-  __device__ __forceinline__ void run(int stationary_tokens, AllSteps steps) {
+  template <int Sets, class AllSteps, class... LaterSteps>
+  __device__ __forceinline__ void run(int stationary_tokens, AllSteps steps, LaterSteps... later) {
     static_assert(Sets == 1 || Sets == 2, "there are two schedules");
     static_assert(L::kRows % Sets == 0, "a row must use the same set in every tile");
     if (c.task.tiles == 0 ||
@@ -43,9 +46,9 @@ struct Mainloop {
     }
     Tiles previous = tiles;
     if constexpr (Sets == 1) {
-      run_with_one_set(steps, previous);
+      run_with_one_set(previous, steps, later...);
     } else {
-      run_with_two_sets(steps, previous);
+      run_with_two_sets(previous, steps, later...);
     }
     issue_wgmmas([&] { steps(LastGemm{}, kLastRow % Sets, previous.stage, kLastRow); });
     ptx::wgmma_wait<0>();
@@ -53,13 +56,24 @@ struct Mainloop {
   }
 
  private:
+  template <class Body, class AllSteps, class... LaterSteps>
+  __device__ __forceinline__ void for_each_tile(int i, Body body, AllSteps& steps,
+                                                LaterSteps&... later) {
+#pragma unroll 1
+    for (; i < c.task.tiles; ++i) {
+      body(i, steps);
+      if constexpr (sizeof...(later) > 0) {
+        if (steps(HandsOver{})) return for_each_tile(i + 1, body, later...);
+      }
+    }
+  }
+
   // Products and arithmetic take turns. Compute must wait for the products itself, which lets it
   // start on one while another still runs.
-  template <class AllSteps>
-  __device__ __forceinline__ void run_with_one_set(AllSteps& steps, Tiles& previous) {
+  template <class... Kinds>
+  __device__ __forceinline__ void run_with_one_set(Tiles& previous, Kinds&... kinds) {
     bool arrived = false;
-#pragma unroll 1
-    for (int i = 0; i < c.task.tiles; ++i) {
+    const auto body = [&](int i, auto& steps) {
       if (!arrived) tiles.wait_until_full();
       load_bias(L::bias(biases.stage, c.strip));
       Tiles next = tiles;
@@ -77,25 +91,26 @@ struct Mainloop {
       }
       previous = tiles;
       tiles = next;
-    }
+    };
+    for_each_tile(0, body, kinds...);
   }
 
   // While row r is computed in one set, the tensor cores use the other for the first products of
   // row r + 1 and the last product of row r - 1.
-  template <class AllSteps>
-  __device__ __forceinline__ void run_with_two_sets(AllSteps& steps, Tiles& previous) {
+  template <class AllSteps, class... LaterSteps>
+  __device__ __forceinline__ void run_with_two_sets(Tiles& previous, AllSteps& first,
+                                                    LaterSteps&... later) {
     // Releasing the bias stalls until its loads have finished, so it is best done a row later. But
     // a single stage has to be released at once, or its refill would come too late.
     constexpr bool kReleaseAtOnce = L::kBiasStages == 1;
     tiles.wait_until_full();
     load_bias(L::bias(biases.stage, c.strip));
-    steps(LoadVectors{}, tiles.stage, 0);
-    issue_wgmmas([&] { steps(FirstGemms{}, 0, tiles.stage, 0); });
+    first(LoadVectors{}, tiles.stage, 0);
+    issue_wgmmas([&] { first(FirstGemms{}, 0, tiles.stage, 0); });
     if (kReleaseAtOnce) release_bias();
     ptx::wgmma_wait<0>();
 
-#pragma unroll 1
-    for (int i = 0; i < c.task.tiles; ++i) {
+    const auto body = [&](int i, auto& steps) {
       // The last tile has no next one to work ahead on, so it uses its own stage again and drops
       // the results. A branch would stop the compiler from interleaving that work with Compute.
       const bool more = i + 1 < c.task.tiles;
@@ -124,7 +139,8 @@ struct Mainloop {
       }
       previous = tiles;
       tiles.advance();
-    }
+    };
+    for_each_tile(0, body, first, later...);
   }
 
   // A warpgroup with nothing to compute must still release every stage, or the producer would hang.

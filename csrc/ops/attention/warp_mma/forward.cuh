@@ -66,9 +66,13 @@ struct Forward : Block<Config, Kernel::forward> {
         Softmax<Mma>& own = softmax[r];
         bool is_weighed = false;
         if constexpr (kIsSteady) {
-          if (!p.exact_maximum && own.is_settled()) {
+          is_weighed = !p.exact_maximum && own.is_settled();
+          if (is_weighed) {
             own.weigh_steadily(weights, logits, bias, stage.vectors[r], p.scale_log2);
-            is_weighed = own.adds_finite_sums(weights);
+            if (!own.adds_finite_sums(weights)) {
+              own.weigh_logits(weights, logits, out[r]);
+              own.add_to_sums(weights);
+            }
           }
         }
         if constexpr (!Careful) {

@@ -5,27 +5,41 @@
 
 namespace evo::fused_layers {
 
-// What multiplies the edges of a lane's two tokens. It is zero in the padding.
+// A lane's two tokens of the mask. They are converted later, so that nothing waits for the loads.
 template <class T>
-struct Keep {
-  float factors[2];
+struct MaskBits {
+  u32 bits[2] = {};
+  float shrinkage;
 
-  __device__ __forceinline__ explicit Keep(const Strip<T>& strip) {
-    const Params& p = strip.p;
+  __device__ __forceinline__ explicit MaskBits(const Strip<T>& strip) {
+    const Stream& mask = strip.p.mask;
+    shrinkage = strip.p.shrinkage ? *strip.p.shrinkage : 1.0f;
+    if (!mask.data) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float mask = p.mask.data ? strip.read_scalar(p.mask, half) : 1.0f;
-      factors[half] =
-          strip.places[half].is_real ? mask * (p.shrinkage ? *p.shrinkage : 1.0f) : 0.0f;
+      bits[half] = mask.type == Type::boolean ? *strip.template at<u8>(mask, half)
+                   : mask.type == Type::f32   ? *strip.template at<u32>(mask, half)
+                                              : *strip.template at<u16>(mask, half);
     }
   }
 
-  // Not only by multiplying, which would let an overflow through a zero as NaN.
-  template <int Width>
-  __device__ __forceinline__ void round(Pairs pairs, Values values) const {
-    round_to_pairs<T, Width>(pairs, values);
+  // What multiplies the tokens' edges, which is zero in the padding. A token that is not kept
+  // loses its y as well, since an overflow would come through a zero as NaN.
+  template <int J>
+  __device__ __forceinline__ void to_factors(float (&keep)[2], const Strip<T>& strip,
+                                             u32 (&y)[J][2]) const {
+    const Stream& mask = strip.p.mask;
 #pragma unroll
-    for (int n = 0; n < Width / 4; ++n) pairs[n / 2][n % 2] &= factors[n % 2] == 0.0f ? 0 : ~0u;
+    for (int half = 0; half < 2; ++half) {
+      const float value = !mask.data                   ? 1.0f
+                          : mask.type == Type::boolean ? bits[half] != 0
+                          : mask.type == Type::f32     ? __uint_as_float(bits[half])
+                                                       : widen_half<T>(bits[half], false);
+      keep[half] = strip.places[half].is_real ? value * shrinkage : 0.0f;
+    }
+    if (__all_sync(kAllLanes, keep[0] != 0.0f && keep[1] != 0.0f)) return;
+#pragma unroll
+    for (int n = 0; n < 2 * J; ++n) y[n / 2][n % 2] &= keep[n % 2] == 0.0f ? 0 : ~0u;
   }
 };
 
@@ -33,22 +47,21 @@ struct Keep {
 template <class T, int C>
 __device__ __forceinline__ void run(const Tile<T, C, Kernel::edges>& tile) {
   const Params& p = tile.p;
+  const MaskBits<T> mask(tile.strip);
   Operand<C> y;
-  tile.normalise_x(y);
-  const Keep<T> keep(tile.strip);
-  const Strip<T> next = tile.next_strip();
-  next.template prefetch<C>(p.x);
-  if (p.mask.data) ptx::prefetch_line(next.address(p.mask, 0));
-#pragma unroll 1
-  for (int line = 0; line < p.lines; line += 32) {
-    Fragment<64> both;
-    tile.project_gated(both, y, p.first_line + line, 2 * C);
+  float keep[2];
+  tile.normalise_x(y, [&] { tile.request_next(); });
+  mask.to_factors(keep, tile.strip, y);
+  tile.project_slabs(y, ceil_div(p.lines, 32), [&](Fragment<64>& both, int slab) {
+    const int line = 32 * slab;
+    tile.add_gated_biases(both, p.first_line + line, 2 * C);
+    Fragment<32> gated;
     for_each_value<32>(
-        [&](int j, int i) { both[j][i] *= keep.factors[i / 2] * sigmoid(both[4 + j][i]); });
+        [&](int j, int i) { gated[j][i] = both[j][i] * sigmoid(both[4 + j][i], keep[i / 2]); });
     Operand<32> edges;
-    keep.template round<32>(edges, both);
+    round_to_pairs<T, 32>(edges, gated);
     tile.strip.template write_planes<32>(p.planes, line, edges, p.lines - line);
-  }
+  });
 }
 
 // The edges' gradients -> those of their projections, and on to x's where registers allow. The
@@ -56,52 +69,61 @@ __device__ __forceinline__ void run(const Tile<T, C, Kernel::edges>& tile) {
 template <class T, int C>
 __device__ __forceinline__ void run(const Tile<T, C, Kernel::edges_backward>& tile) {
   const Params& p = tile.p;
-  if (p.mask.data) ptx::prefetch_line(tile.strip.address(p.mask, 0));
-  tile.strip.template prefetch_planes<32>(p.dplanes, 0);
+  const auto& inbox = tile.inbox;
+  const MaskBits<T> mask(tile.strip);
   Operand<C> y;
-  tile.normalise_x(y);
-  const Keep<T> keep(tile.strip);
+  float keep[2];
+  tile.normalise_x(y, [&] { inbox.request_planes(p.dplanes); });
+  mask.to_factors(keep, tile.strip, y);
   Fragment<C> gradient = {};
 #pragma unroll 1
   for (int line = 0; line < 2 * C; line += 32) {
-    uint2 raw[4];
-    tile.strip.template load_planes<32>(raw, p.dplanes, line);
-    if (line + 32 < 2 * C) {
-      tile.strip.template prefetch_planes<32>(p.dplanes, line + 32);
-    } else if (reaches_x(C)) {
-      tile.strip.template prefetch<C>(p.x);
-      tile.strip.template prefetch<C>(p.dprojections, 4 * C);
-      if (p.is_residual) tile.strip.template prefetch<C>(p.dout);
-    }
     Fragment<64> both;
-    tile.project_gated(both, y, line, 2 * C);
+    tile.slabs.project(both, y);
+    uint2 raw[4];
+    if (line % C == 0) inbox.await();
+    inbox.template take_planes<32>(raw, p.dplanes, line);
+    if (line < C) {
+      inbox.template request_planes<32>(p.dplanes, C + line);
+    } else if (reaches_x(C)) {
+      inbox.template request<32>(p.dprojections, 3 * C + line);
+    } else {
+      tile.template request_next<32>(line - C);
+    }
+    tile.slabs.finish(both);
+    tile.add_gated_biases(both, line, 2 * C);
     Fragment<32> dedges;
     Strip<T>::transpose(dedges, raw);
     for_each_value<32>([&](int j, int i) {
       const float open = sigmoid(both[4 + j][i]);
-      const float dvalue = dedges[j][i] * keep.factors[i / 2] * open;
+      const float dvalue = keep[i / 2] == 0.0f ? 0.0f : dedges[j][i] * keep[i / 2] * open;
       both[4 + j][i] = dvalue * both[j][i] * (1.0f - open);
       both[j][i] = dvalue;
     });
     Operand<64> dboth;
-    keep.template round<64>(dboth, both);
+    round_to_pairs<T, 64>(dboth, both);
+    if (reaches_x(C)) tile.slabs.accumulate(gradient, dboth);
     tile.strip.template write<32>(p.dprojections, line, dboth);
     tile.strip.template write<32>(p.dprojections, 2 * C + line, dboth + 4);
-    if constexpr (reaches_x(C)) tile.slabs.accumulate(gradient, dboth);
+    if (reaches_x(C)) tile.slabs.finish(gradient);
   }
   if constexpr (reaches_x(C)) {
-    tile.accumulate_columns(gradient, p.dprojections, 4 * C, 5 * C);
-    tile.finish_backward(gradient, tile.standardised_x());
+    tile.accumulate_columns(gradient, p.dprojections, 4 * C, 5 * C,
+                            [&](int channel) { inbox.template request<64>(p.x, channel); });
+    tile.finish_backward(gradient, tile.standardised_x([&] { inbox.request(p.dout); }));
   }
 }
 
 // In float16 the planes hold the product times shrinkage^2 / scale.
-template <class T, int C, Kernel Which>
+template <class T, int C, Kernel Which, class Request>
 __device__ __forceinline__ void standardise_product(const Tile<T, C, Which>& tile,
-                                                    Fragment<C>& product, float (&reciprocals)[2]) {
+                                                    Fragment<C>& product, float (&reciprocals)[2],
+                                                    Request request) {
   const Params& p = tile.p;
   uint2 raw[C / 8];
-  tile.strip.template load_planes<C>(raw, p.planes, 0);
+  tile.inbox.await();
+  tile.inbox.take_planes(raw, p.planes);
+  request();
   Strip<T>::transpose(product, raw);
   const float squared = p.shrinkage ? *p.shrinkage * *p.shrinkage : 1.0f;
   tile.standardise(product, reciprocals, p.eps * (squared * squared), p.scale);
@@ -110,22 +132,27 @@ __device__ __forceinline__ void standardise_product(const Tile<T, C, Which>& til
 // The product's planes and x -> the result.
 template <class T, int C>
 __device__ __forceinline__ void run(const Tile<T, C, Kernel::product>& tile) {
-  tile.strip.template prefetch<C>(tile.p.x);
+  const Params& p = tile.p;
   Operand<C> normalised, y;
   {
     Fragment<C> product;
     float reciprocals[2];
-    standardise_product(tile, product, reciprocals);
+    standardise_product(tile, product, reciprocals, [&] { tile.inbox.request(p.x); });
     tile.to_operand(normalised, product, kOutNorm);
   }
-  tile.normalise_x(y);
+  tile.normalise_x(y, [] {});
 #pragma unroll 1
   for (int channel = 0; channel < C; channel += 64) {
+    const auto x = tile.template hold_residual<64>(p.x, channel);
     Fragment<64> value, gate;
-    tile.project(gate, y, (kBiases + 4) * C + channel);
-    tile.project(value, normalised, kOutBias * C + channel);
-    for_each_value<64>([&](int j, int i) { value[j][i] *= sigmoid(gate[j][i]); });
-    tile.finish(value, channel);
+    tile.slabs.project(gate, y), tile.slabs.project(value, normalised);
+    tile.slabs.template finish<1>(gate);
+    tile.template add_bias<64>(gate, (kBiases + 4) * C + channel);
+    for_each_value<64>([&](int j, int i) { gate[j][i] = sigmoid(gate[j][i]); });
+    tile.slabs.finish(value);
+    tile.template add_bias<64>(value, kOutBias * C + channel);
+    for_each_value<64>([&](int j, int i) { value[j][i] *= gate[j][i]; });
+    tile.finish(value, x);
   }
 }
 
@@ -133,39 +160,42 @@ __device__ __forceinline__ void run(const Tile<T, C, Kernel::product>& tile) {
 template <class T, int C>
 __device__ __forceinline__ void run(const Tile<T, C, Kernel::product_backward>& tile) {
   const Params& p = tile.p;
-  tile.strip.template prefetch<C>(p.x);
+  const auto& inbox = tile.inbox;
   Operand<C> normalised, y;
   Fragment<C> product;
   typename Tile<T, C, Kernel::product_backward>::Standardised standardised;
-  standardise_product(tile, product, standardised.reciprocals);
-  tile.strip.template prefetch<C>(p.dout);
+  standardise_product(tile, product, standardised.reciprocals, [&] { inbox.request(p.x); });
   tile.strip.template write<C>(p.hidden, 0, product, kStoredMean);
   tile.to_operand(normalised, product, kOutNorm);
-  tile.normalise_x(y);
+  tile.normalise_x(y, [&] { inbox.request(p.dout); });
 #pragma unroll 1
   for (int channel = 0; channel < C; channel += 64) {
     Fragment<64> gate, dvalue, value;
-    tile.project(gate, y, (kBiases + 4) * C + channel);
-    tile.read_dupdate(dvalue, channel);
+    tile.slabs.project(gate, y), tile.slabs.finish(gate);
+    tile.template add_bias<64>(gate, (kBiases + 4) * C + channel);
+    tile.take_dupdate(dvalue, channel);
+    // Registers cannot hold everything, so the product and dvalue come back from the cache.
+    inbox.template request_planes<64>(p.planes, channel);
     for_each_value<64>([&](int j, int i) {
       const float open = sigmoid(gate[j][i]);
       dvalue[j][i] *= open;
       gate[j][i] = dvalue[j][i] * (1.0f - open);
     });
     tile.strip.template write<64>(p.dhidden, channel, dvalue);
-    tile.project(value, normalised, kOutBias * C + channel);
+    tile.slabs.project(value, normalised), tile.slabs.finish(value);
+    tile.template add_bias<64>(value, kOutBias * C + channel);
     for_each_value<64>([&](int j, int i) { gate[j][i] *= value[j][i]; });
     tile.strip.template write<64>(p.dprojections, 4 * C + channel, gate);
   }
 
-  // Registers cannot hold everything, so the product and dvalue come back from the cache.
-  standardise_product(tile, product, standardised.reciprocals);
+  standardise_product(tile, product, standardised.reciprocals, [&] { inbox.request(p.dhidden); });
   round_to_pairs<T, C>(standardised.values, product);
   // A masked token has no variance, and the shrinkage must not make its gradient overflow.
 #pragma unroll
   for (float& reciprocal : standardised.reciprocals) reciprocal = fminf(reciprocal, rsqrtf(p.eps));
   Fragment<C> gradient = {};
-  tile.accumulate_columns(gradient, p.dhidden, 0, C);
+  tile.accumulate_columns(gradient, p.dhidden, 0, C,
+                          [&](int channel) { tile.template request_next<64>(channel); });
   standardised.pass_back(gradient);
   Operand<C> dproduct;
   round_to_pairs<T, C>(dproduct, gradient);

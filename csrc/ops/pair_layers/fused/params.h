@@ -47,29 +47,41 @@ constexpr bool reaches_x(int channels) { return channels <= 128; }
 
 struct Shape {
   int groups;  // of four warps
+  bool has_inbox;
   int most_slabs, stages;
+  // In shared memory the slabs come first.
+  int vectors, inboxes, barriers;
   int threads, resident, shared_bytes;
 };
 
+#ifndef X_GROUPS
+#define X_GROUPS {4, 4, 4, 4, 4, 4, 4, 4, 3, 4}, {4, 3, 4, 3, 3, 3, 3, 3, 2, 3}
+#define X_INBOX true
+#endif
 constexpr Shape shape_of(Features features, Kernel kernel, int channels) {
   // By channels, then by kernel: as many as leave each thread the registers that it needs.
   constexpr int kGroups[][10] = {
-      {4, 4, 4, 4, 4, 4, 4, 4, 3, 4},
-      {4, 3, 4, 3, 3, 3, 3, 3, 2, 3},
+      X_GROUPS,
       {2, 2, 2, 2, 2, 2, 2, 2, 2, 2},
   };
   // The most that each kernel multiplies by, in matrices of channels by channels.
   constexpr int kSquareWeights[] = {4, 2, 3, 2, 3 * kMaxFactor, 9, 3, 2, 5 * kMaxFactor, 8};
-  constexpr int kRingBytes = 192 << 10, kBarrierBytes = 16;
+  constexpr int kHopperBytes = 227 << 10, kBarrierBytes = 16;
+  const bool is_hopper = features.has(kWgmma);
   Shape shape{};
   shape.groups = kGroups[channels / 128][int(kernel)];
+  shape.has_inbox = is_hopper ? X_INBOX : channels == 64;
+  const int inbox_bytes = shape.has_inbox ? shape.groups * kTileTokens * channels * 2 : 0;
+  const int ring_bytes = kHopperBytes - vector_bytes(channels) - inbox_bytes;
   shape.most_slabs = kSquareWeights[int(kernel)] * channels / kSlabLines;
-  shape.stages = features.has(kWgmma) ? kRingBytes / slab_bytes(channels) : 2;
+  shape.stages = is_hopper ? ring_bytes / (slab_bytes(channels) + kBarrierBytes) : 2;
   if (shape.stages > shape.most_slabs) shape.stages = shape.most_slabs;
+  shape.vectors = shape.stages * slab_bytes(channels);
+  shape.inboxes = shape.vectors + vector_bytes(channels);
+  shape.barriers = shape.inboxes + inbox_bytes;
   shape.threads = shape.groups * kWarpgroup;
   shape.resident = 1;
-  shape.shared_bytes =
-      shape.stages * (slab_bytes(channels) + kBarrierBytes) + vector_bytes(channels);
+  shape.shared_bytes = shape.barriers + shape.stages * kBarrierBytes;
   return shape;
 }
 

@@ -17,7 +17,7 @@ template <class T, int C>
 __device__ __forceinline__ void run(const Tile<T, C, Kernel::qkv>& tile) {
   const Params& p = tile.p;
   Operand<C> y;
-  tile.normalise_x(y);
+  tile.normalise_x(y, [&] { tile.request_next(); });
   if (p.planes.data) {
     Fragment<8> bias = {};
 #pragma unroll
@@ -31,52 +31,65 @@ __device__ __forceinline__ void run(const Tile<T, C, Kernel::qkv>& tile) {
     const int head = tile.strip.g;
     tile.strip.write_transposed(tile.strip.plane(p.planes, head), pairs[0], head < p.heads);
   }
-#pragma unroll 1
-  for (int line = 0; line < p.lines; line += 64) {
-    Fragment<64> values;
-    tile.slabs.project(values, y);
-    tile.strip.template write<64>(p.projections, line, values);
-  }
+  tile.project_slabs(y, p.lines / 64, [&](Fragment<64>& values, int slab) {
+    tile.strip.template write<64>(p.projections, 64 * slab, values);
+  });
 }
 
 // What attention gave, and x -> the result. Finding the gate here spares writing and reading it.
 template <class T, int C>
 __device__ __forceinline__ void run(const Tile<T, C, Kernel::attended>& tile) {
   const Params& p = tile.p;
-  tile.strip.template prefetch<C>(p.attended, 0);
-  Operand<C> y;
-  tile.normalise_x(y);
-  Fragment<C> update = {};
-#pragma unroll 1
+  const auto& inbox = tile.inbox;
+  Operand<C> y, gated;
+  tile.normalise_x(y, [&] { inbox.request(p.attended); });
+#pragma unroll
   for (int line = 0; line < C; line += 64) {
-    Operand<64> attended;
     Fragment<64> gate;
-    tile.strip.template read<64>(attended, p.attended, line);
-    tile.project(gate, y, (kBiases + 3) * C + line);
-    for_each_value<64>(
-        [&](int j, int i) { gate[j][i] = sigmoid(gate[j][i]) * widen_at<T>(attended, j, i); });
-    round_to_pairs<T, 64>(attended, gate);
-    tile.slabs.accumulate(update, attended);
+    tile.slabs.project(gate, y);
+    if (line == 0) {
+      inbox.await();
+      inbox.take(gated, p.attended);
+      inbox.request(p.x);
+    }
+    tile.slabs.finish(gate);
+    tile.template add_bias<64>(gate, (kBiases + 3) * C + line);
+    for_each_value<64>([&](int j, int i) {
+      gate[j][i] = sigmoid(gate[j][i]) * widen_at<T>(gated + line / 8, j, i);
+    });
+    round_to_pairs<T, 64>(gated + line / 8, gate);
   }
-  tile.finish_all(update);
+#pragma unroll 1
+  for (int channel = 0; channel < C; channel += 64) {
+    Fragment<64> update;
+    tile.slabs.project(update, gated);
+    const auto x = tile.template hold_residual<64>(p.x, channel);
+    tile.slabs.finish(update);
+    tile.template add_bias<64>(update, kOutBias * C + channel);
+    tile.finish(update, x);
+  }
 }
 
 // dout -> the gradients of what attention gave and of the gate, and the gated values again.
 template <class T, int C>
 __device__ __forceinline__ void run(const Tile<T, C, Kernel::attended_backward>& tile) {
   const Params& p = tile.p;
-  tile.strip.template prefetch<C>(p.dout);
+  const auto& inbox = tile.inbox;
   Operand<C> y, dupdate;
-  tile.normalise_x(y, p.standardised);
+  tile.normalise_x(y, [&] { inbox.request(p.dout); }, p.standardised);
   tile.strip.template prefetch<C>(p.attended, 0);
-  tile.read_dupdate(dupdate);
+  tile.take_dupdate(dupdate);
+  inbox.request(p.attended);
 #pragma unroll 1
   for (int line = 0; line < C; line += 64) {
     Operand<64> attended;
     Fragment<64> gate, gradient;
-    tile.strip.template read<64>(attended, p.attended, line);
-    tile.project(gate, y, (kBiases + 3) * C + line);
-    tile.slabs.project(gradient, dupdate);
+    tile.slabs.project(gate, y), tile.slabs.project(gradient, dupdate);
+    if (line == 0) inbox.await();
+    inbox.template take<64>(attended, p.attended, line);
+    tile.template request_next<64>(line);
+    tile.slabs.finish(gate, gradient);
+    tile.template add_bias<64>(gate, (kBiases + 3) * C + line);
 #pragma unroll
     for (int part = 0; part < 8; part += 4) {
       Fragment<32> gated;
@@ -122,13 +135,20 @@ __device__ __forceinline__ void add_pair_bias_gradient(
 template <class T, int C>
 __device__ __forceinline__ void run(const Tile<T, C, Kernel::gradient_of_x>& tile) {
   const Params& p = tile.p;
-  tile.strip.template prefetch<128>(p.dprojections, 0);
-  const auto x = tile.standardised_x();
+  const auto& inbox = tile.inbox;
+  const int columns = p.slab_count * kSlabLines;
+  const auto x = tile.standardised_x([&] {
+#pragma unroll
+    for (int column = 0; column < C; column += 64) {
+      column < columns ? inbox.template request<64>(p.dprojections, column)
+                       : inbox.template request<64>(p.dout, column);
+    }
+  });
   Fragment<C> gradient = {};
   if (p.dbias.data) add_pair_bias_gradient(tile, gradient);
-  if (p.is_residual) tile.strip.template prefetch<C>(p.dout);
-  tile.accumulate_columns(gradient, p.dprojections, 0, p.slab_count * kSlabLines);
-  tile.finish_backward(gradient, x);
+  tile.accumulate_columns(gradient, p.dprojections, 0, columns,
+                          [&](int channel) { inbox.template request<64>(p.dout, channel); });
+  tile.afresh().finish_backward(gradient, x);
 }
 
 }  // namespace evo::fused_layers

@@ -36,6 +36,9 @@ class Slabs {
     }
   }
 
+  template <int Running = 0, class... Results>
+  __device__ __forceinline__ void finish(Results&...) {}
+
   __device__ __forceinline__ void skip() { acquire(); }
 
  private:

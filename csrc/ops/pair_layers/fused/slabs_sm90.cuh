@@ -20,8 +20,8 @@ class Slabs {
  public:
   // Ends with a barrier for the whole block.
   __device__ __forceinline__ Slabs(const Params& params, int passes) : p(params) {
-    const u32 barriers = base + kStages * kBytes + vector_bytes(Channels);
-    reads.barriers = loads.barriers = barriers;
+    const u32 barriers = base + kShape.barriers;
+    reads.barriers = releases.barriers = loads.barriers = barriers;
     if (threadIdx.x < kStages) {
       const Pipeline<kStages> own{barriers, threadIdx.x};
       own.full_barrier().init(1);
@@ -40,42 +40,49 @@ class Slabs {
     const u32 slab = acquire();
     ptx::pin(a);
     issue_wgmmas([&] {
-      ptx::wgmma_registers_nt<T, false>(c, a, descriptor(slab, 0, 0));
+      ptx::wgmma_registers_nt<T, kSlabLines, false>(c, a, descriptor(slab, 0, 0));
 #pragma unroll
       for (int k = 16; k < Channels; k += 16) {
-        ptx::wgmma_registers_nt<T, true>(c, a + k / 8, descriptor(slab, k / 64, k % 64));
+        const u64 b = descriptor(slab, k / 64, k % 64);
+        ptx::wgmma_registers_nt<T, kSlabLines, true>(c, a + k / 8, b);
       }
     });
-    finish_slab();
-    ptx::pin(c);
+    move_on();
   }
 
   __device__ __forceinline__ void accumulate(Fragment<Channels>& c, Operand<kSlabLines>& a) {
+    constexpr int kColumns = Channels == 64 ? 64 : 128;
     const u32 slab = acquire();
     ptx::pin(a), ptx::pin(c);
     issue_wgmmas([&] {
 #pragma unroll
       for (int k = 0; k < kSlabLines; k += 16) {
 #pragma unroll
-        for (int panel = 0; panel < Channels / 64; ++panel) {
-          ptx::wgmma_registers_nt<T, true>(c + 8 * panel, a + k / 8, descriptor(slab, panel, k));
+        for (int column = 0; column < Channels; column += kColumns) {
+          const u64 b = descriptor(slab, column / 64, k);
+          ptx::wgmma_registers_nt<T, kColumns, true>(c + column / 8, a + k / 8, b);
         }
       }
     });
-    finish_slab();
-    ptx::pin(c);
+    move_on();
   }
 
-  __device__ __forceinline__ void skip() { acquire(), finish_slab(); }
+  template <int Running = 0, class... Results>
+  __device__ __forceinline__ void finish(Results&... results) {
+    ptx::wgmma_wait<Running>();
+    ((ptx::pin(results), release()), ...);
+  }
+
+  __device__ __forceinline__ void skip() { acquire(), move_on(), release(); }
 
  private:
   const Params& p;
   // The shuffle keeps the compiler from finding it again for each slab, which is slow.
   const u32 base = __shfl_sync(kAllLanes, ptx::shared_address(ptx::dynamic_shared()), 0);
   const bool is_loader = uniform_warp_index() == 0;
-  Pipeline<kStages> reads, loads;
+  Pipeline<kStages> reads, releases, loads;
   int unloaded, next = 0;
-  bool has_arrived = false;  // the next slab
+  bool has_arrived = false;  // the next slab, or all that are resident
 
   __device__ __forceinline__ void refill() {
     if (unloaded == 0) return;
@@ -97,17 +104,18 @@ class Slabs {
   }
 
   // The barriers' latencies are spent while the products run.
-  __device__ __forceinline__ void finish_slab() {
-    const Pipeline<kStages> used = reads;
+  __device__ __forceinline__ void move_on() {
     if constexpr (kIsResident) {
-      if (++reads.stage == p.slab_count) reads.stage = 0;
+      if (++reads.stage == p.slab_count) reads.stage = 0, has_arrived = true;
     } else {
       if (!kRefillsFirst && is_loader) refill();
       reads.advance();
+      has_arrived = reads.is_full();
     }
-    has_arrived = reads.is_full();
-    ptx::wgmma_wait<0>();
-    if constexpr (!kIsResident) used.release();
+  }
+
+  __device__ __forceinline__ void release() {
+    if constexpr (!kIsResident) releases.release(), releases.advance();
   }
 
   static __device__ __forceinline__ u64 descriptor(u32 slab, int panel, int k) {

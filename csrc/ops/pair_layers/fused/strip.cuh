@@ -1,4 +1,4 @@
-// Moves a warp's 16 tokens between memory and fragments, with no shared memory between.
+// Moves a warp's 16 tokens between global memory and fragments.
 //
 // A product does not care in which order its terms or its outputs come, as long as the weights are
 // packed to match. So they come in the order that gives each lane eight adjacent channels of a
@@ -42,6 +42,12 @@ __device__ __forceinline__ void round_to_pairs(Pairs pairs, const float (*values
 template <class T>
 __device__ __forceinline__ float widen_at(const u32 (*pairs)[2], int j, int i) {
   return widen_half<T>(pairs[j][i / 2], i % 2);
+}
+
+template <class T, int Width>
+__device__ __forceinline__ void widen_all(Values values, const u32 (*pairs)[2]) {
+#pragma unroll
+  for (int n = 0; n < Width / 2; ++n) values[n / 4][n % 4] = widen_at<T>(pairs, n / 4, n % 4);
 }
 
 template <class T>
@@ -111,25 +117,16 @@ struct Strip {
     }
   }
 
-  // For a stream of one channel, of any type that a mask has.
-  __device__ __forceinline__ float read_scalar(const Stream& stream, int half) const {
-    if (stream.type == Type::boolean) return *at<u8>(stream, half) != 0;
-    return stream.type == Type::f32 ? *at<float>(stream, half) : widen(*at<T>(stream, half));
-  }
-
   template <int Width>
-  __device__ __forceinline__ void prefetch(const Stream& stream) const {
+  __device__ __forceinline__ void prefetch(const Stream& stream, int channel) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const char* row = address(stream, half);
-      prefetch_sectors<2 * Width>(row);
-      if (stream.type == Type::f32) prefetch_sectors<2 * Width>(row + 2 * Width);
+      if (stream.type == Type::f32) {
+        prefetch_sectors<4 * Width>(at<float>(stream, half) + channel);
+      } else {
+        prefetch_sectors<2 * Width>(at<T>(stream, half) + channel);
+      }
     }
-  }
-
-  __device__ __forceinline__ const char* address(const Stream& stream, int half) const {
-    const int bytes = stream.type == Type::f32 ? 4 : stream.type == Type::boolean ? 1 : 2;
-    return static_cast<char*>(stream.data) + places[half].offset(stream) * bytes;
   }
 
   template <class Element>
@@ -187,7 +184,7 @@ struct Strip {
   template <int Width>
   __device__ __forceinline__ void load_planes(uint2 (&raw)[Width / 8], const Matrix& planes,
                                               int channel) const {
-    const T* own = plane(planes, channel + channel_of(g));
+    const T* own = plane(planes, channel + channel_of(g)) + 4 * t;
 #pragma unroll
     for (int j = 0; j < Width / 8; ++j) {
       raw[j] = *reinterpret_cast<const uint2*>(own + channel_of(8 * j) * planes.pitch);
@@ -199,8 +196,7 @@ struct Strip {
 #pragma unroll
     for (int j = 0; j < J; ++j) {
       const u32 pairs[1][2] = {{ptx::transpose_matrix(raw[j].x), ptx::transpose_matrix(raw[j].y)}};
-#pragma unroll
-      for (int i = 0; i < 4; ++i) values[j][i] = widen_at<T>(pairs, 0, i);
+      widen_all<T, 8>(values + j, pairs);
     }
   }
 
@@ -216,10 +212,10 @@ struct Strip {
     }
   }
 
-  __device__ __forceinline__ void write_transposed(T* own, const u32 (&pairs)[2],
+  __device__ __forceinline__ void write_transposed(T* line, const u32 (&pairs)[2],
                                                    bool is_wanted) const {
     const u32 low = ptx::transpose_matrix(pairs[0]), high = ptx::transpose_matrix(pairs[1]);
-    if (is_wanted && first < p.tokens) ptx::store_two_words(own, low, high);
+    if (is_wanted && first < p.tokens) ptx::store_two_words(line + 4 * t, low, high);
   }
 
   template <int Width>
@@ -232,7 +228,7 @@ struct Strip {
 
   __device__ __forceinline__ T* plane(const Matrix& planes, int channel) const {
     const int start = first < p.tokens ? first : 0;
-    return static_cast<T*>(planes.data) + channel * planes.pitch + start + 4 * t;
+    return static_cast<T*>(planes.data) + channel * planes.pitch + start;
   }
 
  private:
@@ -240,11 +236,19 @@ struct Strip {
   __device__ __forceinline__ void write_as(const Stream& stream, int channel, Values values) const {
 #pragma unroll
     for (int n = 0; n < Width / 16; ++n) {
-      pair_layers::Vector eight;
+      const int j = n / 2 * 4, half = n % 2;
+      Element* const own = at<Element>(stream, half) + channel + 8 * t + 8 * j;
+      const auto value = [&](int e) { return values[j + e / 2][2 * half + e % 2]; };
 #pragma unroll
-      for (int e = 0; e < 8; ++e) eight[e] = values[n / 2 * 4 + e / 2][n % 2 * 2 + e % 2];
-      Element* const own = at<Element>(stream, n % 2) + channel + 8 * t;
-      if (places[n % 2].is_real) store<Element>(own, n / 2 * 32, eight);
+      for (int e = 0; e < 8; e += 16 / sizeof(Element)) {
+        u32 words[4];
+#pragma unroll
+        for (int w = 0; w < 4; ++w) {
+          words[w] = is_same<Element, float> ? __float_as_uint(value(e + w))
+                                             : ptx::round_pair<T>(value(2 * w), value(2 * w + 1));
+        }
+        if (places[half].is_real) ptx::store_four_words(own + e, words);
+      }
     }
   }
 
@@ -252,8 +256,9 @@ struct Strip {
   template <int Bytes>
   __device__ __forceinline__ void prefetch_sectors(const void* row) const {
 #pragma unroll
-    for (int i = 0; i < Bytes; i += 128)
-      ptx::prefetch_line(static_cast<const char*>(row) + i + 32 * t);
+    for (int i = 0; i < Bytes; i += 128) {
+      ptx::prefetch_line(static_cast<const char*>(row) + i + 32 * t % Bytes);
+    }
   }
 };
 

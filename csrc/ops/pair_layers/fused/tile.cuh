@@ -3,11 +3,15 @@
 // Slabs brings the packed weights through shared memory. Every warp of a block takes all the slabs
 // in order, once for each tile, with one of these:
 //
-//   project(c, a)      c = a slab^T, for an operand a of all the channels
-//   accumulate(c, a)   c += a slab, for a fragment c of all the channels
+//   project(c, a)      starts c = a slab^T, for an operand a of all the channels
+//   accumulate(c, a)   starts c += a slab, for a fragment c of all the channels
 //   skip()             in a warp that has no tokens
+//
+// finish<n>(c...) waits for the oldest products, whose results it names, while n more may run on.
+// No more than two may be unfinished.
 #pragma once
 
+#include "ops/pair_layers/fused/inbox.cuh"
 #ifdef EVO_WGMMA_SLABS
 #include "ops/pair_layers/fused/slabs_sm90.cuh"
 #else
@@ -16,8 +20,10 @@
 
 namespace evo::fused_layers {
 
-__device__ __forceinline__ float sigmoid(float x) {
-  return ptx::reciprocal(1.0f + ptx::exp2(-kLog2e * x));
+// One special function, where an exponential and a reciprocal are two. The result is within 1e-5,
+// and down to a gate of -13 relatively closer than if the gate were rounded to bfloat16.
+__device__ __forceinline__ float sigmoid(float x, float factor = 1.0f) {
+  return fmaf(ptx::tanh(0.5f * x), 0.5f * factor, 0.5f * factor);
 }
 
 // Calls step(j, i) for each of a lane's values in a fragment.
@@ -34,18 +40,22 @@ struct Tile {
 
   const Params& p;
   Slabs<T, C, Which>& slabs;
-  Strip<T> strip;
+  int warp, turn;  // the tile's place in the order of the work
+  Inbox<T, C, Which> inbox = inbox_of(p, warp, turn);
+  Strip<T> strip = inbox.strip;
 
   static __device__ __forceinline__ float* vectors() {
-    return reinterpret_cast<float*>(ptx::dynamic_shared() + kShape.stages * slab_bytes(C));
+    return reinterpret_cast<float*>(ptx::dynamic_shared() + kShape.vectors);
   }
 
   // A block is persistent. Its groups are far apart, so the last tiles are spread over all SMs.
+  // Each tile finds its first input in the inbox, and requests that of the next.
   template <class Body>
   static __device__ __forceinline__ void for_each(const Params& p, Body body) {
     const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
     const int tiles = ceil_div(p.tokens, kTileTokens), step = gridDim.x * kShape.groups;
     ptx::wait_for_previous_kernel();
+    request_first<C>(inbox_of(p, warp, blockIdx.x + warp / 4 * gridDim.x), 0);
 #pragma unroll 1
     for (int i = threadIdx.x; i < vector_bytes(C) / 16; i += kShape.threads) {
       reinterpret_cast<float4*>(vectors())[i] = reinterpret_cast<const float4*>(p.vectors)[i];
@@ -55,16 +65,28 @@ struct Tile {
     for (int first = blockIdx.x; first < tiles; first += step) {
       const int own = first + warp / 4 * gridDim.x;
       if (own < tiles) {
-        body(Tile{p, slabs, {p, own * kTileTokens + warp % 4 * kStrip}});
+        body(Tile{p, slabs, warp, own});
       } else {
 #pragma unroll 1
         for (int i = 0; i < p.slab_count; ++i) slabs.skip();
       }
     }
+    Inbox<T, C, Which>::await();
   }
 
-  __device__ __forceinline__ Strip<T> next_strip() const {
-    return {p, strip.first + int(gridDim.x) * kShape.groups * kTileTokens};
+  // The same tile. The compiler cannot see that, so it finds the addresses again and does not keep
+  // them in registers.
+  __device__ __forceinline__ Tile afresh() const {
+    return {p, slabs, warp, __shfl_sync(kAllLanes, turn, 0)};
+  }
+
+  __device__ __forceinline__ Inbox<T, C, Which> next() const {
+    return inbox_of(p, warp, turn + gridDim.x * kShape.groups);
+  }
+
+  template <int Width = C>
+  __device__ __forceinline__ void request_next(int channel = 0) const {
+    request_first<Width>(next(), channel);
   }
 
   // ---- Norms
@@ -72,12 +94,14 @@ struct Tile {
   // Turns values into (values - mean) * scale / deviation, and gives 1 / deviation.
   static __device__ __forceinline__ void standardise(Fragment<C>& x, float (&reciprocals)[2],
                                                      float eps, float scale = 1.0f) {
-    float centres[2] = {}, sums[2] = {}, squares[2] = {};
-    for_each_value<C>([&](int j, int i) { centres[i / 2] += x[j][i]; });
-    mean_over_channels(centres);
-    // The mean of an off-centre token is rounded coarsely, so the differences get their own.
+    // The sums are taken about one of the token's own values. That lies within sqrt(C) deviations
+    // of the mean, however far off centre the token is, so the variance keeps 16 bits.
+    const int quad = threadIdx.x % 32 / 4 * 4;
+    const float pivots[2] = {__shfl_sync(kAllLanes, x[0][0], quad),
+                             __shfl_sync(kAllLanes, x[0][2], quad)};
+    float sums[2] = {}, squares[2] = {};
     for_each_value<C>([&](int j, int i) {
-      x[j][i] -= centres[i / 2];
+      x[j][i] -= pivots[i / 2];
       sums[i / 2] += x[j][i];
       squares[i / 2] = fmaf(x[j][i], x[j][i], squares[i / 2]);
     });
@@ -107,11 +131,13 @@ struct Tile {
     }
   }
 
-  // `copy` gets the standardised tokens, for the weights' gradients.
-  __device__ __forceinline__ void normalise_x(Operand<C>& y, const Matrix& copy = {}) const {
+  // `request()` may refill the inbox. `copy` gets the standardised tokens, for weights' gradients.
+  template <class Request>
+  __device__ __forceinline__ void normalise_x(Operand<C>& y, Request request,
+                                              const Matrix& copy = {}) const {
     Fragment<C> x;
     float reciprocals[2];
-    strip.template read<C>(x, p.x, 0);
+    take_x(x, request);
     standardise(x, reciprocals, p.eps);
     if (copy.data) strip.template write<C>(copy, 0, x, kStoredMean);
     to_operand(y, x, kNorm);
@@ -137,10 +163,11 @@ struct Tile {
     }
   };
 
-  __device__ __forceinline__ Standardised standardised_x() const {
+  template <class Request>
+  __device__ __forceinline__ Standardised standardised_x(Request request) const {
     Fragment<C> x;
     Standardised found;
-    strip.template read<C>(x, p.x, 0);
+    take_x(x, request);
     standardise(x, found.reciprocals, p.eps);
     round_to_pairs<T, C>(found.values, x);
     return found;
@@ -158,78 +185,136 @@ struct Tile {
     }
   }
 
-  // 64 outputs of one linear layer.
-  __device__ __forceinline__ void project(Fragment<64>& values, Operand<C>& y, int bias) const {
-    slabs.project(values, y);
-    add_bias<64>(values, bias);
-  }
-
-  // 32 values, then their gates, whose biases lie `width` further on.
-  __device__ __forceinline__ void project_gated(Fragment<64>& both, Operand<C>& y, int line,
-                                                int width) const {
-    slabs.project(both, y);
+  // For 32 values and then their gates, whose biases lie `width` further on.
+  __device__ __forceinline__ void add_gated_biases(Fragment<64>& both, int line, int width) const {
+    if (!p.has_biases) return;
     add_bias<32>(both, kBiases * C + line);
     add_bias<32>(both + 4, kBiases * C + width + line);
   }
 
-  // Adds the product of some columns of a matrix with the next slabs.
+  // Calls use(values, n) with each of `count` slabs' projections. The tensor cores work on every
+  // second one during the use of the first.
+  template <class Use>
+  __device__ __forceinline__ void project_slabs(Operand<C>& y, int count, Use use) const {
+    Fragment<64> first, second;
+#pragma unroll 1
+    for (int n = 1; n < count; n += 2) {
+      slabs.project(first, y), slabs.project(second, y);
+      slabs.template finish<1>(first);
+      use(first, n - 1);
+      slabs.finish(second);
+      use(second, n);
+    }
+    if (count % 2 == 0) return;
+    slabs.project(first, y), slabs.finish(first);
+    use(first, count - 1);
+  }
+
+  // Adds the product of the next slabs with some columns of a matrix, whose first are in the inbox.
+  // request(channel) refills each 64 channels of it after those.
+  template <class Request>
   __device__ __forceinline__ void accumulate_columns(Fragment<C>& sum, const Matrix& matrix,
-                                                     int first, int end) const {
+                                                     int first, int end, Request request) const {
 #pragma unroll 1
     for (int column = first; column < end; column += 64) {
       Operand<64> terms;
-      strip.template read<64>(terms, matrix, column);
-      if (column + 128 < end) strip.template prefetch<64>(matrix, column + 128);
-      slabs.accumulate(sum, terms);
+      if (column % C == 0) inbox.await();
+      inbox.template take<64>(terms, matrix, column);
+      if (column + C < end) {
+        inbox.template request<64>(matrix, column + C);
+      } else {
+        request(u32(column) % C);
+      }
+      slabs.accumulate(sum, terms), slabs.finish(sum);
     }
   }
 
   // ---- The two ends of a layer
 
-  // Takes 64 channels of the update to the result.
-  __device__ __forceinline__ void finish(Values update, int channel) const {
-    apply_update_mask(update, channel);
-    add_residual_and_write(update, p.x, channel);
+  template <int Width>
+  using Held = typename Inbox<T, C, Which>::template Held<Width>;
+
+  // Takes some channels of the residual out of the inbox, and gives their place to the next tile.
+  template <int Width = C>
+  __device__ __forceinline__ Held<Width> hold_residual(const Stream& residual,
+                                                       int channel = 0) const {
+    if (channel == 0) inbox.await();
+    const auto held = inbox.template hold<Width>(residual, channel);
+    request_next<Width>(channel);
+    return held;
   }
 
-  __device__ __forceinline__ void finish_all(Fragment<C>& update) const {
-#pragma unroll
-    for (int channel = 0; channel < C; channel += 64) {
-      add_bias<64>(update + channel / 8, kOutBias * C + channel);
-      finish(update + channel / 8, channel);
-    }
+  // Takes 64 channels of the update to the result, from `start` on in what is held of x.
+  template <int Width>
+  __device__ __forceinline__ void finish(Values update, const Held<Width>& x, int start = 0) const {
+    apply_update_mask(update, x.first + start);
+    add_residual_and_write(update, p.x, x, start);
   }
 
   // 64 channels of the update's gradient, which is zero in the padding.
-  __device__ __forceinline__ void read_dupdate(Fragment<64>& dupdate, int channel) const {
-    strip.template read<64>(dupdate, p.dout, channel);
+  __device__ __forceinline__ void take_dupdate(Fragment<64>& dupdate, int channel) const {
+    if (channel == 0) inbox.await();
+    inbox.template take<64>(dupdate, p.dout, channel);
     apply_update_mask(dupdate, channel);
     const bool is_real[2] = {strip.places[0].is_real, strip.places[1].is_real};
+    if (__all_sync(kAllLanes, is_real[0] && is_real[1])) return;
     for_each_value<64>(
         [&](int j, int i) { dupdate[j][i] = is_real[i / 2] ? dupdate[j][i] : 0.0f; });
   }
 
-  __device__ __forceinline__ void read_dupdate(Operand<C>& dupdate) const {
+  __device__ __forceinline__ void take_dupdate(Operand<C>& dupdate) const {
 #pragma unroll
     for (int channel = 0; channel < C; channel += 64) {
       Fragment<64> part;
-      read_dupdate(part, channel);
+      take_dupdate(part, channel);
       round_to_pairs<T, 64>(dupdate + channel / 8, part);
     }
     strip.template write<C>(p.dupdate, 0, dupdate);
   }
 
-  // The slabs have already applied the norm's weight to `gradient`.
+  // The slabs have already applied the norm's weight to `gradient`. dout has been requested.
   __device__ __forceinline__ void finish_backward(Fragment<C>& gradient,
                                                   const Standardised& x) const {
     x.pass_back(gradient);
+    const auto dout = hold_residual(p.dout);
 #pragma unroll
     for (int channel = 0; channel < C; channel += 64) {
-      add_residual_and_write(gradient + channel / 8, p.dout, channel);
+      add_residual_and_write(gradient + channel / 8, p.dout, dout, channel);
     }
   }
 
  private:
+  // After attention a kernel starts from the end, which is still in L2.
+  static __device__ __forceinline__ Inbox<T, C, Which> inbox_of(const Params& p, int warp,
+                                                                int turn) {
+#ifdef X_REVERSE
+    constexpr bool kIsReversed = Which == Kernel::attended || Which == Kernel::gradient_of_x;
+#else
+    constexpr bool kIsReversed = false;
+#endif
+    const int tiles = ceil_div(p.tokens, kTileTokens);
+    const int tile = kIsReversed && turn < tiles ? tiles - 1 - turn : turn;
+    char* const room = ptx::dynamic_shared() + kShape.inboxes + warp * kStrip * C * sizeof(T);
+    return {{p, tile * kTileTokens + warp % 4 * kStrip}, room};
+  }
+
+  template <int Width>
+  static __device__ __forceinline__ void request_first(const Inbox<T, C, Which>& inbox,
+                                                       int channel) {
+    if constexpr (Which == Kernel::product || Which == Kernel::product_backward) {
+      inbox.template request_planes<Width>(inbox.strip.p.planes, channel);
+    } else {
+      inbox.template request<Width>(inbox.strip.p.x, channel);
+    }
+  }
+
+  template <class Request>
+  __device__ __forceinline__ void take_x(Fragment<C>& x, Request request) const {
+    inbox.await();
+    inbox.take(x, p.x);
+    request();
+  }
+
   __device__ __forceinline__ pair_layers::Vector own_eight(int start) const {
     return load<float>(vectors(), start + 8 * strip.t).floats();
   }
@@ -255,14 +340,15 @@ struct Tile {
     });
   }
 
+  template <int Width>
   __device__ __forceinline__ void add_residual_and_write(Values values, const Stream& residual,
-                                                         int channel) const {
+                                                         const Held<Width>& held, int start) const {
     if (p.is_residual) {
       Fragment<64> passed_on;
-      strip.template read<64>(passed_on, residual, channel);
+      inbox.template widen<64>(passed_on, residual, held, start);
       for_each_value<64>([&](int j, int i) { values[j][i] += passed_on[j][i]; });
     }
-    strip.template write<64>(p.result, channel, values);
+    strip.template write<64>(p.result, held.first + start, values);
   }
 };
 

@@ -34,20 +34,30 @@ struct SlabList {
   void append(const Slab& slab) const { pack.slabs[pack.slab_count++] = slab; }
 };
 
-void add_transition(const Problem& p, bool is_backward, const SlabList& list) {
-  const bool goes_on = is_backward && reaches_x(p.channels);
+void add_transition(const Problem& p, const SlabList& list) {
   for (int line = 0; line < p.lines; line += kSlabLines) {
-    if (is_backward) list.add(kProjects | kByColumns, kDown, line);
     if (p.flags & EVO_GATED) {
+      for (const int part : {line, line + 32}) list.add_gated(kProjects, kUp, kUpGate, part);
+    } else {
+      list.add(kProjects, kUp, line);
+    }
+    list.add(kAccumulates | kByColumns, kDown, line);
+  }
+}
+
+void add_transition_backward(const Problem& p, const SlabList& list) {
+  for (int line = 0; line < p.lines; line += kSlabLines) {
+    list.add(kProjects | kByColumns, kDown, line);
+    if (p.flags & EVO_GATED) {
+      for (const int part : {line, line + 32}) list.add_gated(kProjects, kUp, kUpGate, part);
+      if (!reaches_x(p.channels)) continue;
       for (const int part : {line, line + 32}) {
-        list.add_gated(kProjects, kUp, kUpGate, part);
-        if (goes_on) list.add_gated(kAccumulates, kUp, kUpGate, part, kNormWeight);
+        list.add_gated(kAccumulates, kUp, kUpGate, part, kNormWeight);
       }
     } else {
       list.add(kProjects, kUp, line);
-      if (goes_on) list.add(kAccumulates, kUp, line, kNormWeight);
+      if (reaches_x(p.channels)) list.add(kAccumulates, kUp, line, kNormWeight);
     }
-    if (!is_backward) list.add(kAccumulates | kByColumns, kDown, line);
   }
 }
 
@@ -94,15 +104,19 @@ void add_slabs(const Problem& p, Kernel kernel, PackParams* pack) {
       }
       return;
     case Kernel::attended:
+      for (const int weight : {kGate, kOut}) {
+        for (int line = 0; line < c; line += kSlabLines) list.add(kProjects, weight, line);
+      }
+      return;
     case Kernel::attended_backward:
       for (int line = 0; line < c; line += kSlabLines) {
-        list.add(kProjects, kGate, line);
-        list.add((kernel == Kernel::attended ? kAccumulates : kProjects) | kByColumns, kOut, line);
+        list.add(kProjects, kGate, line), list.add(kProjects | kByColumns, kOut, line);
       }
       return;
     case Kernel::transition:
+      return add_transition(p, list);
     case Kernel::transition_backward:
-      return add_transition(p, kernel == Kernel::transition_backward, list);
+      return add_transition_backward(p, list);
     case Kernel::gradient_of_x:
       return add_gradient_of_x(p, list);
   }

@@ -17,6 +17,8 @@ u32 multiply_pairs(u32 x, u32 y) {
   return round_pair<T>(widen(x) * widen(y), widen(x >> 16) * widen(y >> 16));
 }
 
+inline float tanh(float x) { return __builtin_tanhf(x); }
+
 inline u32 round_to_tf32(float x) { return emulator::to_tf32(x); }
 
 template <class T>
