@@ -15,7 +15,7 @@ class Queue {
 
   // Each kernel takes one structure, by value.
   int launch(int slot, i64 blocks, int threads, const void* params,
-             Start start = Start::in_order) const;
+             Start start = Start::in_order, int unused_shared_bytes = 0) const;
 
   template <class T>
   T* workspace(i64 offset) const {

@@ -34,23 +34,29 @@ __device__ __forceinline__ void prefetch_line(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
-// Each in one instruction. The compiler would split it if the words were made far apart.
-__device__ __forceinline__ void store_two_words(void* global, u32 first, u32 second) {
-  asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(global), "r"(first), "r"(second));
+// Each is one instruction. In C++ the compiler would split a store whose words were made far apart,
+// and branch round one with a condition, finding its address anew inside.
+#define EVO_STORE_IF(OPERATION, ...)                                               \
+  asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %0, 0;\n@p st.global" OPERATION ";\n}" \
+               ::"r"(u32{wanted}), "l"(global), __VA_ARGS__ : "memory")
+#define EVO_FOUR_WORDS "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+
+__device__ __forceinline__ void store_if(bool wanted, void* global, const u32 (&words)[2]) {
+  EVO_STORE_IF(".v2.b32 [%1], {%2, %3}", "r"(words[0]), "r"(words[1]));
 }
 
-__device__ __forceinline__ void store_four_words(void* global, const u32 (&words)[4]) {
-  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(words[0]),
-               "r"(words[1]), "r"(words[2]), "r"(words[3])
-               : "memory");
+__device__ __forceinline__ void store_if(bool wanted, void* global, const u32 (&words)[4]) {
+  EVO_STORE_IF(".v4.b32 [%1], {%2, %3, %4, %5}", EVO_FOUR_WORDS);
 }
 
 // Marks the line to leave the caches first.
-__device__ __forceinline__ void store_streaming(void* global, const u32 (&words)[4]) {
-  asm volatile("st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(words[0]),
-               "r"(words[1]), "r"(words[2]), "r"(words[3])
-               : "memory");
+__device__ __forceinline__ void store_streaming_if(bool wanted, void* global,
+                                                   const u32 (&words)[4]) {
+  EVO_STORE_IF(".cs.v4.b32 [%1], {%2, %3, %4, %5}", EVO_FOUR_WORDS);
 }
+
+#undef EVO_FOUR_WORDS
+#undef EVO_STORE_IF
 
 __device__ __forceinline__ void add_to_global(float* address, float value) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(value));

@@ -167,9 +167,9 @@ struct ConsumerTask {
   // None is negative, so their bits are in order, and those of NaN come last.
   static __device__ __forceinline__ bool leave_room(const OperandA<Mma, L::kTile>& weights) {
     constexpr u32 kTooLarge = is_same<typename L::T, f16> ? 0x7c00 : 0x5f80;
-    u32 largest = 0;
+    u32 largest = weights[0][0];
 #pragma unroll
-    for (int i = 0; i < L::kTile / 4; ++i) {
+    for (int i = 1; i < L::kTile / 4; ++i) {
       largest = ptx::larger_halves(largest, weights[i / 2][i % 2]);
     }
     return __all_sync(kAllLanes, max(largest >> 16, largest & 0xffff) < kTooLarge);

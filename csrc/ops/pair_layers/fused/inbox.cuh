@@ -1,9 +1,9 @@
 // Brings a warp's next input into shared memory while it works on the last one.
 //
 // A plain load waits in line behind every other warp's misses, even if its own line is in cache. So
-// a kernel requests each input a step early, calls await(), and takes it. The inbox has room for 16
-// bits of each channel of a strip, and column c lies at c modulo the channels. Where a kernel has no
-// inbox, and for a float32 stream, a request only prefetches, and the input is loaded when taken.
+// a kernel requests each input a step early, calls await(), and takes it. The inbox has a place for
+// each channel of a strip, and a matrix's columns go round those. If it has no room for an input's
+// type, a request only prefetches, and the input is loaded when it is taken.
 #pragma once
 
 #include "ops/pair_layers/fused/strip.cuh"
@@ -12,120 +12,131 @@ namespace evo::fused_layers {
 
 template <class T, int C, Kernel Which>
 struct Inbox {
-  static constexpr Shape kShape = shape_of(kFeatures, Which, C);
+  static constexpr int kValueBytes = shape_of(kFeatures, Which, C).inbox_value_bytes;
+  static constexpr int kBytes = kStrip * C * kValueBytes;
 
   Strip<T> strip;
   char* room;  // the warp's
+  const int lane = threadIdx.x % 32;
+
+  // Waits for all that has been requested.
+  static __device__ __forceinline__ void await() {
+    if (kValueBytes) ptx::wait_for_copies(), __syncwarp();
+  }
 
   // ---- Streams
 
   template <int Width = C>
   __device__ __forceinline__ void request(const Stream& stream, int channel = 0) const {
-    if (!holds(stream)) return strip.template prefetch<Width>(stream, channel);
-    request_lines<Width>({strip.template at<T>(stream, 0), strip.template at<T>(stream, 1)}, channel);
+    if (has_halves(stream)) {
+      request_lines<Width>({strip.template at<T>(stream, 0), strip.template at<T>(stream, 1)},
+                           channel);
+    } else if (has_floats(stream)) {
+      request_floats<Width>(stream, channel);
+    } else {
+      strip.template prefetch<Width>(stream, channel);
+    }
   }
 
-  // Part of a stream that has left the inbox, to make room, before there are registers to widen it.
+  template <int Width = C>
+  __device__ __forceinline__ void take(Values values, const Stream& stream, int channel = 0) const {
+    if (!has_halves(stream)) return take_or_read<Width>(values, stream, channel);
+    Operand<Width> pairs;
+    take_lines<Width>(pairs, channel);
+    widen_all<T, Width>(values, pairs);
+  }
+
+  // Part of a 16-bit stream that has left the inbox, before there are registers to widen it.
   template <int Width>
   struct Held {
     Operand<Width> pairs;
     int first;  // channel
   };
 
-  template <int Width = C>
-  __device__ __forceinline__ Held<Width> hold(const Stream& stream, int channel = 0) const {
+  // Floats stay where they are. Their `pairs` are written all the same, since the compiler never
+  // frees a register that may be left as it was.
+  template <int Width>
+  __device__ __forceinline__ Held<Width> hold(int channel) const {
     Held<Width> held;
     held.first = channel;
-    // For float32 too, since registers that may stay unwritten are never free for other work.
-    if (kShape.has_inbox) take_lines<Width>(held.pairs, channel);
+    if (kValueBytes) take_lines<Width>(held.pairs, channel);
     return held;
   }
 
-  // `Part` channels of it, from `start` on.
-  template <int Part, int Width>
-  __device__ __forceinline__ void widen(Values values, const Stream& stream,
-                                        const Held<Width>& held, int start = 0) const {
-    if (holds(stream)) {
-      widen_all<T, Part>(values, held.pairs + start / 8);
-    } else if (kShape.has_inbox) {
-      strip.template read_as<float, Part>(values, stream, held.first + start);
-    } else {
-      strip.template read<Part>(values, stream, held.first + start);
-    }
+  // 64 channels, from `start` on in what is held.
+  template <int Width>
+  __device__ __forceinline__ void take(Values values, const Stream& stream, const Held<Width>& held,
+                                       int start) const {
+    if (!has_halves(stream)) return take_or_read<64>(values, stream, held.first + start);
+    widen_all<T, 64>(values, held.pairs + start / 8);
   }
 
-  template <int Width = C>
-  __device__ __forceinline__ void take(Values values, const Stream& stream, int channel = 0) const {
-    widen<Width>(values, stream, hold<Width>(stream, channel));
+  static __device__ __forceinline__ bool has_floats(const Stream& stream) {
+    return kValueBytes == 4 && stream.type == Type::f32;
   }
 
   // ---- Matrices
 
   template <int Width = C>
   __device__ __forceinline__ void request(const Matrix& matrix, int column = 0) const {
-    if (!kShape.has_inbox) return strip.template prefetch<Width>(matrix, column);
+    if (!kValueBytes) return strip.template prefetch<Width>(matrix, column);
     request_lines<Width>({strip.line(matrix, 0), strip.line(matrix, 1)}, column);
   }
 
   template <int Width = C>
   __device__ __forceinline__ void take(Pairs pairs, const Matrix& matrix, int column = 0) const {
-    if (!kShape.has_inbox) return strip.template read<Width>(pairs, matrix, column);
+    if (!kValueBytes) return strip.template read<Width>(pairs, matrix, column);
     take_lines<Width>(pairs, column);
   }
 
-  // ---- Planes. Two lanes copy a channel, so these are the only bytes that change lanes.
+  // ---- Planes. Two lanes copy each channel.
 
   template <int Width = C>
   __device__ __forceinline__ void request_planes(const Matrix& planes, int channel = 0) const {
-    if (!kShape.has_inbox) return strip.template prefetch_planes<Width>(planes, channel);
-    const int lane = threadIdx.x % 32;
+    if (!kValueBytes) return strip.template prefetch_planes<Width>(planes, channel);
     const T* own = strip.plane(planes, channel + channel_of(lane / 2)) + lane % 2 * 8;
     __syncwarp();
 #pragma unroll
     for (int n = 0; n < Width / 16; ++n) {
-      ptx::copy_async(piece(channel, n), own + channel_of(16 * n) * planes.pitch, is_wanted());
+      copy(place(channel, n / 2) + n % 2 * kPass + 16 * lane,
+           own + channel_of(16 * n) * planes.pitch);
     }
   }
 
   template <int Width = C>
   __device__ __forceinline__ void take_planes(uint2 (&raw)[Width / 8], const Matrix& planes,
                                               int channel = 0) const {
-    if (!kShape.has_inbox) return strip.template load_planes<Width>(raw, planes, channel);
-    const auto* own = reinterpret_cast<const uint2*>(place(channel)) + threadIdx.x % 32;
+    if (!kValueBytes) return strip.template load_planes<Width>(raw, planes, channel);
 #pragma unroll
-    for (int j = 0; j < Width / 8; ++j) raw[j] = own[32 * j];
-    __syncwarp();
-  }
-
-  // Waits for all that has been requested.
-  static __device__ __forceinline__ void await() {
-    if (!kShape.has_inbox) return;
-    ptx::wait_for_copies();
-    __syncwarp();
+    for (int j = 0; j < Width / 8; ++j) {
+      raw[j] = reinterpret_cast<const uint2*>(place(channel, j / 4))[j % 4 * 32 + lane];
+    }
   }
 
  private:
-  static __device__ __forceinline__ bool holds(const Stream& stream) {
-    return kShape.has_inbox && stream.type != Type::f32;
+  static constexpr int kPass = 32 * 16;  // the bytes that a warp moves in one instruction
+
+  static __device__ __forceinline__ bool has_halves(const Stream& stream) {
+    return kValueBytes && stream.type != Type::f32;
+  }
+
+  // Of the 32 channels that come `group` groups after `column`.
+  __device__ __forceinline__ char* place(u32 column, int group) const {
+    return room + (column % C + 32 * group) * kStrip * kValueBytes;
   }
 
   // Strips past the end would all ask for the last token, and queue for it.
-  __device__ __forceinline__ bool is_wanted() const { return strip.first < strip.p.tokens; }
-
-  __device__ __forceinline__ char* place(u32 column) const {
-    return room + column % C * kStrip * sizeof(T);
-  }
-
-  __device__ __forceinline__ char* piece(int column, int n) const {
-    return place(column) + 16 * (32 * n + threadIdx.x % 32);
+  __device__ __forceinline__ void copy(char* destination, const void* source) const {
+    ptx::copy_async(destination, source, strip.first < strip.p.tokens);
   }
 
   template <int Width>
   __device__ __forceinline__ void request_lines(const T* const (&lines)[2], int column) const {
+    __syncwarp();
 #pragma unroll
     for (int n = 0; n < Width / 16; ++n) {
       const T* own = lines[n % 2] + column + 8 * strip.t;
-      ptx::copy_async(piece(column, n), own + n / 2 * 32, is_wanted());
+      copy(place(column, n / 2) + n % 2 * kPass + 16 * lane, own + n / 2 * 32);
     }
   }
 
@@ -133,9 +144,42 @@ struct Inbox {
   __device__ __forceinline__ void take_lines(Pairs pairs, int column) const {
 #pragma unroll
     for (int n = 0; n < Width / 16; ++n) {
-      auto raw = load<T>(piece(column, n), 0);
+      auto raw = load<T>(place(column, n / 2) + n % 2 * kPass + 16 * lane, 0);
 #pragma unroll
       for (int w = 0; w < 4; ++w) pairs[n / 2 * 4 + w][n % 2] = raw.word(w);
+    }
+  }
+
+  // Where the first or the second four of a lane's eight floats lie, with no conflict of banks.
+  static __device__ __forceinline__ int float_offset(int half, int owner, int four) {
+    return (2 * half + four) * kPass + 16 * (owner ^ 2 * four);
+  }
+
+  // A quad copies whole sectors, so each lane copies for another.
+  template <int Width>
+  __device__ __forceinline__ void request_floats(const Stream& stream, int channel) const {
+    __syncwarp();
+#pragma unroll
+    for (int n = 0; n < Width / 8; ++n) {
+      const int group = n / 4, half = n / 2 % 2, four = n % 2 * 4 + strip.t;
+      const float* own = strip.template at<float>(stream, half) + channel + 4 * strip.t;
+      copy(place(channel, group) + float_offset(half, 4 * strip.g + four / 2, four % 2),
+           own + 32 * group + n % 2 * 16);
+    }
+  }
+
+  template <int Width>
+  __device__ __forceinline__ void take_or_read(Values values, const Stream& stream,
+                                               int channel) const {
+    if (kValueBytes == 0) return strip.template read<Width>(values, stream, channel);
+    if (kValueBytes == 2) return strip.template read_as<float, Width>(values, stream, channel);
+#pragma unroll
+    for (int n = 0; n < Width / 8; ++n) {
+      const int group = n / 4, half = n / 2 % 2, four = n % 2;
+      const auto own =
+          load<float, 4>(place(channel, group) + float_offset(half, lane, four), 0).floats();
+#pragma unroll
+      for (int e = 0; e < 4; ++e) values[4 * group + 2 * four + e / 2][2 * half + e % 2] = own[e];
     }
   }
 };

@@ -46,42 +46,48 @@ enum class Kernel {
 constexpr bool reaches_x(int channels) { return channels <= 128; }
 
 struct Shape {
-  int groups;  // of four warps
-  bool has_inbox;
+  int groups;             // of four warps
+  int inbox_value_bytes;  // 0 if there is no inbox
   int most_slabs, stages;
   // In shared memory the slabs come first.
-  int vectors, inboxes, barriers;
+  int vectors, barriers, inboxes;
   int threads, resident, shared_bytes;
 };
 
-#ifndef X_GROUPS
-#define X_GROUPS {4, 4, 4, 4, 4, 4, 4, 4, 3, 4}, {4, 3, 4, 3, 3, 3, 3, 3, 2, 3}
-#define X_INBOX true
+constexpr int inbox_value_bytes(Features features, Kernel kernel, int channels) {
+  if (!features.has(kWgmma) && channels > 64) return 0;
+  if (channels == 256) return kernel == Kernel::transition_backward ? 0 : 2;
+#ifdef X_NARROW
+  return 2;
 #endif
+  // Room for floats would leave these two too little to keep their slabs.
+  return kernel == Kernel::edges || kernel == Kernel::gradient_of_x ? 2 : 4;
+}
+
 constexpr Shape shape_of(Features features, Kernel kernel, int channels) {
   // By channels, then by kernel: as many as leave each thread the registers that it needs.
   constexpr int kGroups[][10] = {
-      X_GROUPS,
+      {4, 4, 4, 4, 4, 4, 4, 4, 3, 4},
+      {4, 3, 3, 3, 3, 2, 2, 3, 2, 3},
       {2, 2, 2, 2, 2, 2, 2, 2, 2, 2},
   };
   // The most that each kernel multiplies by, in matrices of channels by channels.
   constexpr int kSquareWeights[] = {4, 2, 3, 2, 3 * kMaxFactor, 9, 3, 2, 5 * kMaxFactor, 8};
-  constexpr int kHopperBytes = 227 << 10, kBarrierBytes = 16;
-  const bool is_hopper = features.has(kWgmma);
+  constexpr int kHopperBytes = 227 << 10, kBarrierBytes = 512;
   Shape shape{};
   shape.groups = kGroups[channels / 128][int(kernel)];
-  shape.has_inbox = is_hopper ? X_INBOX : channels == 64;
-  const int inbox_bytes = shape.has_inbox ? shape.groups * kTileTokens * channels * 2 : 0;
-  const int ring_bytes = kHopperBytes - vector_bytes(channels) - inbox_bytes;
+  shape.inbox_value_bytes = inbox_value_bytes(features, kernel, channels);
+  const int inbox_bytes = shape.groups * kTileTokens * channels * shape.inbox_value_bytes;
+  const int ring_bytes = kHopperBytes - vector_bytes(channels) - kBarrierBytes - inbox_bytes;
   shape.most_slabs = kSquareWeights[int(kernel)] * channels / kSlabLines;
-  shape.stages = is_hopper ? ring_bytes / (slab_bytes(channels) + kBarrierBytes) : 2;
+  shape.stages = features.has(kWgmma) ? ring_bytes / slab_bytes(channels) : 2;
   if (shape.stages > shape.most_slabs) shape.stages = shape.most_slabs;
   shape.vectors = shape.stages * slab_bytes(channels);
-  shape.inboxes = shape.vectors + vector_bytes(channels);
-  shape.barriers = shape.inboxes + inbox_bytes;
+  shape.barriers = shape.vectors + vector_bytes(channels);
+  shape.inboxes = shape.barriers + kBarrierBytes;
   shape.threads = shape.groups * kWarpgroup;
   shape.resident = 1;
-  shape.shared_bytes = shape.barriers + shape.stages * kBarrierBytes;
+  shape.shared_bytes = shape.inboxes + inbox_bytes;
   return shape;
 }
 

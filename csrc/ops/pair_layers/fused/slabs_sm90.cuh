@@ -14,6 +14,7 @@ class Slabs {
   static constexpr Shape kShape = shape_of(kFeatures, Which, Channels);
   static constexpr int kStages = kShape.stages, kBytes = slab_bytes(Channels);
   static constexpr bool kIsResident = kShape.most_slabs <= kStages;
+  static_assert(kStages * kStageBarrierBytes <= kShape.inboxes - kShape.barriers);
   // Refilling while the products run takes a register that this kernel lacks.
   static constexpr bool kRefillsFirst = Channels == 256 && Which == Kernel::transition;
 

@@ -151,10 +151,10 @@ struct Strip {
 #pragma unroll
     for (int n = 0; n < Width / 16; ++n) {
       const int j = n / 2 * 4, half = n % 2;
-      if (!matrix.data || token(half) >= p.tokens) continue;
       const u32 words[4] = {pairs[j][half], pairs[j + 1][half], pairs[j + 2][half],
                             pairs[j + 3][half]};
-      ptx::store_streaming(line(matrix, half) + column + 8 * t + 8 * j, words);
+      T* const own = line(matrix, half) + column + 8 * t;
+      ptx::store_streaming_if(matrix.data && token(half) < p.tokens, own + 8 * j, words);
     }
   }
 
@@ -214,8 +214,8 @@ struct Strip {
 
   __device__ __forceinline__ void write_transposed(T* line, const u32 (&pairs)[2],
                                                    bool is_wanted) const {
-    const u32 low = ptx::transpose_matrix(pairs[0]), high = ptx::transpose_matrix(pairs[1]);
-    if (is_wanted && first < p.tokens) ptx::store_two_words(line + 4 * t, low, high);
+    const u32 words[2] = {ptx::transpose_matrix(pairs[0]), ptx::transpose_matrix(pairs[1])};
+    ptx::store_if(is_wanted && first < p.tokens, line + 4 * t, words);
   }
 
   template <int Width>
@@ -239,6 +239,21 @@ struct Strip {
       const int j = n / 2 * 4, half = n % 2;
       Element* const own = at<Element>(stream, half) + channel + 8 * t + 8 * j;
       const auto value = [&](int e) { return values[j + e / 2][2 * half + e % 2]; };
+#ifdef X_PAIRS
+      if constexpr (is_same<Element, float>) {
+        const bool odd = t % 2;
+        u32 a[4], b[4];
+#pragma unroll
+        for (int w = 0; w < 4; ++w) {
+          const u32 low = __float_as_uint(value(w)), high = __float_as_uint(value(4 + w));
+          const u32 got = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
+          a[w] = odd ? got : low, b[w] = odd ? high : got;
+        }
+        ptx::store_if(places[half].is_real, own - 4 * odd, a);
+        ptx::store_if(places[half].is_real, own - 4 * odd + 8, b);
+        continue;
+      }
+#endif
 #pragma unroll
       for (int e = 0; e < 8; e += 16 / sizeof(Element)) {
         u32 words[4];
@@ -247,7 +262,7 @@ struct Strip {
           words[w] = is_same<Element, float> ? __float_as_uint(value(e + w))
                                              : ptx::round_pair<T>(value(2 * w), value(2 * w + 1));
         }
-        if (places[half].is_real) ptx::store_four_words(own + e, words);
+        ptx::store_if(places[half].is_real, own + e, words);
       }
     }
   }

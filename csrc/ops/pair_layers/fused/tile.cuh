@@ -40,8 +40,8 @@ struct Tile {
 
   const Params& p;
   Slabs<T, C, Which>& slabs;
-  int warp, turn;  // the tile's place in the order of the work
-  Inbox<T, C, Which> inbox = inbox_of(p, warp, turn);
+  int warp, index;
+  Inbox<T, C, Which> inbox = inbox_of(p, warp, index);
   Strip<T> strip = inbox.strip;
 
   static __device__ __forceinline__ float* vectors() {
@@ -77,11 +77,11 @@ struct Tile {
   // The same tile. The compiler cannot see that, so it finds the addresses again and does not keep
   // them in registers.
   __device__ __forceinline__ Tile afresh() const {
-    return {p, slabs, warp, __shfl_sync(kAllLanes, turn, 0)};
+    return {p, slabs, warp, __shfl_sync(kAllLanes, index, 0)};
   }
 
   __device__ __forceinline__ Inbox<T, C, Which> next() const {
-    return inbox_of(p, warp, turn + gridDim.x * kShape.groups);
+    return inbox_of(p, warp, index + gridDim.x * kShape.groups);
   }
 
   template <int Width = C>
@@ -169,6 +169,15 @@ struct Tile {
     Standardised found;
     take_x(x, request);
     standardise(x, found.reciprocals, p.eps);
+    // The multiplication's weights' gradients take this as planes, in the place of its dplanes.
+    if (Which != Kernel::transition_backward && p.planes.data) {
+#pragma unroll
+      for (int channel = 0; channel < C; channel += 32) {
+        Operand<32> pairs;
+        round_to_pairs<T, 32>(pairs, x + channel / 8, kStoredMean);
+        strip.template write_planes<32>(p.planes, channel, pairs);
+      }
+    }
     round_to_pairs<T, C>(found.values, x);
     return found;
   }
@@ -235,12 +244,13 @@ struct Tile {
   using Held = typename Inbox<T, C, Which>::template Held<Width>;
 
   // Takes some channels of the residual out of the inbox, and gives their place to the next tile.
+  // Floats would take too many registers, and give theirs up only when they are added.
   template <int Width = C>
   __device__ __forceinline__ Held<Width> hold_residual(const Stream& residual,
                                                        int channel = 0) const {
     if (channel == 0) inbox.await();
-    const auto held = inbox.template hold<Width>(residual, channel);
-    request_next<Width>(channel);
+    const auto held = inbox.template hold<Width>(channel);
+    if (!inbox.has_floats(residual)) request_next<Width>(channel);
     return held;
   }
 
@@ -284,18 +294,10 @@ struct Tile {
   }
 
  private:
-  // After attention a kernel starts from the end, which is still in L2.
   static __device__ __forceinline__ Inbox<T, C, Which> inbox_of(const Params& p, int warp,
-                                                                int turn) {
-#ifdef X_REVERSE
-    constexpr bool kIsReversed = Which == Kernel::attended || Which == Kernel::gradient_of_x;
-#else
-    constexpr bool kIsReversed = false;
-#endif
-    const int tiles = ceil_div(p.tokens, kTileTokens);
-    const int tile = kIsReversed && turn < tiles ? tiles - 1 - turn : turn;
-    char* const room = ptx::dynamic_shared() + kShape.inboxes + warp * kStrip * C * sizeof(T);
-    return {{p, tile * kTileTokens + warp % 4 * kStrip}, room};
+                                                                int index) {
+    return {{p, index * kTileTokens + warp % 4 * kStrip},
+            ptx::dynamic_shared() + kShape.inboxes + warp * Inbox<T, C, Which>::kBytes};
   }
 
   template <int Width>
@@ -345,9 +347,10 @@ struct Tile {
                                                          const Held<Width>& held, int start) const {
     if (p.is_residual) {
       Fragment<64> passed_on;
-      inbox.template widen<64>(passed_on, residual, held, start);
+      inbox.take(passed_on, residual, held, start);
       for_each_value<64>([&](int j, int i) { values[j][i] += passed_on[j][i]; });
     }
+    if (inbox.has_floats(residual)) afresh().template request_next<64>(held.first + start);
     strip.template write<64>(p.result, held.first + start, values);
   }
 };

@@ -80,10 +80,10 @@ __device__ __forceinline__ void run(const Tile<T, C, Kernel::transition_backward
           own[j][i] = up * activation;
         });
         round_to_pairs<T, 64>(dboth, both);
-        // The products run during the stores.
+        tile.strip.template write<32>(p.hidden, line + part, own);
+        // The products run during the other stores.
         if (part == 0) tile.slabs.project(both, y);
         if (reaches_x(C)) tile.slabs.accumulate(gradient, dboth);
-        tile.strip.template write<32>(p.hidden, line + part, own);
         tile.strip.template write<32>(p.dprojections, line + part, dboth);
         tile.strip.template write<32>(p.dprojections, p.lines + line + part, dboth + 4);
         if (part == 0) tile.slabs.finish(both);

@@ -5,7 +5,7 @@
 namespace evo::fused_layers {
 
 struct Launch {
-  int groups, first_slab, slab_count;
+  int groups, first_slab, slab_count, unused_shared_bytes;
 };
 
 // All but the addresses.
@@ -154,7 +154,11 @@ int make_plan(const Problem& problem, Planner& planner, Plan* plan) {
     const Shape shape = shape_of(planner.features, kernel, problem.channels);
     const int first = pack.slab_count, slot = kFirstSlot + plan->launch_count;
     add_slabs(problem, kernel, &pack);
-    plan->launches[plan->launch_count++] = {shape.groups, first, pack.slab_count - first};
+    // Shared memory that is not asked for is cache, which plain loads of floats need.
+    const bool needs_no_inbox = (kernel == Kernel::edges || kernel == Kernel::qkv) &&
+                                problem.x.type == EVO_F32 && shape.inbox_value_bytes < 4;
+    plan->launches[plan->launch_count++] = {shape.groups, first, pack.slab_count - first,
+                                            needs_no_inbox ? shape.shared_bytes - shape.inboxes : 0};
     use(planner, slot, problem, problem.channels, kNames[int(kernel)], shape.shared_bytes);
   };
   const Kernel kernel = pack.is_backward ? kBackwardKernels[problem.stage] : Kernel(problem.stage);
@@ -207,7 +211,7 @@ int run(const Plan& plan, const Operands& at, const Queue& queue) {
     const Launch& launch = plan.launches[i];
     p.slabs = pack.packed_slabs + launch.first_slab * slab_bytes(pack.channels);
     p.slab_count = launch.slab_count;
-    EVO_TRY(queue.launch(kFirstSlot + i, blocks, launch.groups * kWarpgroup, &p, Start::early));
+    EVO_TRY(queue.launch(kFirstSlot + i, blocks, launch.groups * kWarpgroup, &p, Start::early, launch.unused_shared_bytes));
   }
   return EVO_OK;
 }

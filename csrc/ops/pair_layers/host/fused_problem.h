@@ -9,7 +9,8 @@ namespace evo::fused_layers {
 // All take x and the weights, and those that take dout or give the result take [update_mask].
 enum Stage {
   // [mask], [shrinkage] -> planes
-  // the same, dplanes, dout, the last fifth of dprojections -> the rest of it, result
+  // the same, dplanes, dout, the last fifth of dprojections -> the rest of it, result, [planes]
+  // of the standardised x, which may lie on dplanes
   EVO_EDGES,
   // planes, [shrinkage] -> result
   // the same, dout -> dplanes, dhidden, the last fifth of dprojections, [hidden]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from evoformer._ops.pair_layers.fused.abi import STORED_MEAN, Stage, forward_operands
+from evoformer._ops.pair_layers.fused.abi import Stage, forward_operands
 from evoformer._ops.pair_layers.fused.stages import (
     FusedStages,
     address,
@@ -15,7 +15,7 @@ from evoformer._ops.pair_layers.fused.stages import (
 )
 from evoformer._ops.pair_layers.layer import LEAN_SHARE, Call, Gradients, Inputs, Results, Run
 from evoformer._ops.pair_layers.plan import Grid
-from evoformer._ops.pair_layers.stages import Norm, aligned
+from evoformer._ops.pair_layers.stages import aligned
 from evoformer._ops.pair_layers.triangles import padded_side, shrinkage
 from evoformer._torch.placement import Place
 
@@ -175,14 +175,13 @@ def backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: boo
     call.stages.batched_product(t.squares(dproduct), right, dleft)
     call.stages.batched_product(t.squares(dproduct).mT, left, dright)
     del edges, left, right, dproduct
+    # Each strip of these takes the place of its edges' gradients, to lower the peak.
+    standardised = dedges[:channels] if is_learning else None
     t.launch(
-        Stage.EDGES, t.grid, x=call.x, dout=dout, shrinkage=shrink, mask=t.mask,
-        dplanes=dedges, dprojections=dprojections, result=call.result_stream(),
+        Stage.EDGES, t.grid, 0, channels, x=call.x, dout=dout, shrinkage=shrink, mask=t.mask,
+        dplanes=dedges, dprojections=dprojections, planes=standardised, result=call.result_stream(),
     )  # fmt: skip
-    if not is_learning:
+    if standardised is None:
         return {}
-    # Found only now, in the place of the edges' gradients, to lower the peak.
-    offset = Norm(None, sums.new_full((channels,), STORED_MEAN), call.eps)
-    standardised = call.stages.norm(call.x, t.grid, offset, dvalue)
-    line_sums(dprojections, standardised, sums[: 5 * channels])
+    line_sums(dprojections, standardised.T, sums[: 5 * channels])
     return t.weight_gradients(Stage.EDGES, sums)

@@ -10,13 +10,15 @@ inline u32 shared_address(const void* pointer) { return emulator::memory::shared
 inline void let_next_kernel_start() {}
 inline void wait_for_previous_kernel() {}
 inline void prefetch_line(const void*) {}
-inline void store_two_words(void* global, u32 first, u32 second) {
-  *static_cast<uint2*>(global) = make_uint2(first, second);
+inline void store_if(bool wanted, void* global, const u32 (&words)[2]) {
+  if (wanted) *static_cast<uint2*>(global) = make_uint2(words[0], words[1]);
 }
-inline void store_four_words(void* global, const u32 (&words)[4]) {
-  *static_cast<uint4*>(global) = make_uint4(words[0], words[1], words[2], words[3]);
+inline void store_if(bool wanted, void* global, const u32 (&words)[4]) {
+  if (wanted) *static_cast<uint4*>(global) = make_uint4(words[0], words[1], words[2], words[3]);
 }
-inline void store_streaming(void* global, const u32 (&words)[4]) { store_four_words(global, words); }
+inline void store_streaming_if(bool wanted, void* global, const u32 (&words)[4]) {
+  store_if(wanted, global, words);
+}
 inline void add_to_global(float* address, float value) { *address += value; }
 
 }  // namespace evo::ptx
