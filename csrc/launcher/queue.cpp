@@ -10,14 +10,15 @@ bool can_start_early(const PlanState& state) {
 
 }  // namespace
 
-int Queue::launch(int slot, i64 blocks, int threads, const void* params, Start start, int unused_shared_bytes) const {
+int Queue::launch(int slot, i64 blocks, int threads, const void* params, Start start,
+                  int unused_shared_bytes) const {
   const PlanState& state = state_of(*call_.plan);
   constexpr int kProgrammaticSerialization = 6;
   LaunchAttribute attribute{kProgrammaticSerialization, {1}};
   const u32 shared_bytes = call_.plan->kernels[slot].shared_bytes - unused_shared_bytes;
-  const LaunchConfig config{
-      {u32(blocks), 1, 1}, {u32(threads), 1, 1}, shared_bytes,
-      call_.stream,        &attribute,           start == Start::early && can_start_early(state)};
+  const LaunchConfig config{{u32(blocks), 1, 1}, {u32(threads), 1, 1},
+                            shared_bytes,        call_.stream,
+                            &attribute,          start == Start::early && can_start_early(state)};
   void* arguments[] = {const_cast<void*>(params)};
   return check(driver.cuLaunchKernelEx(&config, state.functions[slot], arguments, nullptr),
                "launching a kernel", error);

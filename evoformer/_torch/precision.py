@@ -18,9 +18,9 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 HAS_FP32_PRECISION = hasattr(torch._C, "_get_fp32_precision_getter")
 
 
-def flags(tensor: Tensor) -> int:
-    """A problem's flags for products of this tensor."""
-    if tensor.dtype is not _FLOAT32:
+def flags(dtype: torch.dtype) -> int:
+    """A problem's flags for products in this dtype."""
+    if dtype is not _FLOAT32:
         return 0
     matmul = torch.backends.cuda.matmul
     allowed = matmul.fp32_precision == "tf32" if HAS_FP32_PRECISION else matmul.allow_tf32

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -21,6 +21,8 @@ class Trial:
     def errors(self, device: torch.device) -> dict[str, float]:
         """The largest error of the output and each gradient, relative to its largest element."""
         out, leaves = self._call(self.function, lambda tensor: tensor.to(device, copy=True))
+        if not leaves:
+            return {"out": _error(out, self._call(self.reference, _in_float64)[0])}
         dout = torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).to(out.dtype)
         found = [out, *torch.autograd.grad(out, leaves, dout.to(device))]
 
@@ -28,6 +30,9 @@ class Trial:
         expected = [out, *torch.autograd.grad(out, leaves, dout.double())]
         names = ["out", *(f"d{name}" for name in self.learned)]
         return dict(zip(names, map(_error, found, expected), strict=True))
+
+    def without_gradients(self) -> "Trial":
+        return replace(self, learned={}, fixed={**self.learned, **self.fixed})
 
     def _call(
         self, function: Callable[..., Tensor], copy: Callable[[Tensor], Tensor]

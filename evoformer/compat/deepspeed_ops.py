@@ -36,7 +36,7 @@ def attention(
     wants_lse = lse.numel() > 0
     if wants_lse:
         _check_shape("lse", lse, (math.prod(batch) * rows, heads, -(-queries // 32) * 32))
-    flags = precision.flags(q)
+    flags = precision.flags(q.dtype)
     _usage.calls["DS4Sci_EvoformerAttention"] += 1
     out, statistics = passes.forward(q, k, v, bias, mask, None, "tokens", flags, wants_lse)
     o.copy_(out)
@@ -73,7 +73,7 @@ def attention_bwd(
     for name, tensor, like in (("go", go, q), ("gq", gq, q), ("gk", gk, k), ("gv", gv, v)):
         _check_shape(name, tensor, like.shape)
     mask, bias = _widen_for("gb1", gb1, mask), _widen_for("gb2", gb2, bias)
-    flags = precision.flags(q)
+    flags = precision.flags(q.dtype)
     out, statistics = passes.forward(q, k, v, bias, mask, None, "tokens", flags, True)
     assert statistics is not None
     dq, dk, dv, dbias, dmask = passes.backward(

@@ -30,7 +30,7 @@ def check_dtype(ordinal: int, op: Op, name: str, is_brief: bool) -> Check:
     dtype = torch.float32 if name == "tf32" else getattr(torch, name)
     with _matmul_precision("high" if name == "tf32" else "highest"):
         # The environment can overrule the setting, as NVIDIA's containers do.
-        is_tf32 = precision.flags(torch.empty(0, dtype=dtype))
+        is_tf32 = precision.flags(dtype)
         errors = [
             (error, f"{result} at {trial.where}")
             for trial in op.self_check().trials(dtype, is_brief)

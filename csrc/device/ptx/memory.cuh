@@ -36,9 +36,11 @@ __device__ __forceinline__ void prefetch_line(const void* global) {
 
 // Each is one instruction. In C++ the compiler would split a store whose words were made far apart,
 // and branch round one with a condition, finding its address anew inside.
-#define EVO_STORE_IF(OPERATION, ...)                                               \
-  asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %0, 0;\n@p st.global" OPERATION ";\n}" \
-               ::"r"(u32{wanted}), "l"(global), __VA_ARGS__ : "memory")
+#define EVO_STORE_IF(OPERATION, ...)                                             \
+  asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %0, 0;\n@p st.global" OPERATION \
+               ";\n}" ::"r"(u32{wanted}),                                        \
+               "l"(global), __VA_ARGS__                                          \
+               : "memory")
 #define EVO_FOUR_WORDS "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
 
 __device__ __forceinline__ void store_if(bool wanted, void* global, const u32 (&words)[2]) {

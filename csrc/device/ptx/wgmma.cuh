@@ -1,4 +1,4 @@
-// Hopper's asynchronous 64xNx16 products, issued by four warps together.
+// Hopper's asynchronous 64xNx16 products (64xNx8 in TF32), issued by four warps together.
 #pragma once
 
 #include "common/scalars.h"
@@ -43,16 +43,18 @@ __device__ __forceinline__ u64 matrix_descriptor(u32 start) {
 
 // The accumulators of an N-column wgmma, as asm operands (EVO_C<N>) and as their numbers
 // (EVO_R<N>).
-#define EVO_C8(M, j) M(c[j][0]), M(c[j][1]), M(c[j][2]), M(c[j][3])
-#define EVO_C16(M) EVO_C8(M, 0), EVO_C8(M, 1)
-#define EVO_C32(M) EVO_C16(M), EVO_C8(M, 2), EVO_C8(M, 3)
-#define EVO_C64(M) EVO_C32(M), EVO_C8(M, 4), EVO_C8(M, 5), EVO_C8(M, 6), EVO_C8(M, 7)
-#define EVO_C128(M)                                                                     \
-  EVO_C64(M), EVO_C8(M, 8), EVO_C8(M, 9), EVO_C8(M, 10), EVO_C8(M, 11), EVO_C8(M, 12), \
-      EVO_C8(M, 13), EVO_C8(M, 14), EVO_C8(M, 15)
-#define EVO_C24(M) EVO_C16(M), EVO_C8(M, 2)
-#define EVO_C40(M) EVO_C32(M), EVO_C8(M, 4)
-#define EVO_C72(M) EVO_C64(M), EVO_C8(M, 8)
+#define EVO_GROUP(M, j) M(c[j][0]), M(c[j][1]), M(c[j][2]), M(c[j][3])
+#define EVO_C8(M) EVO_GROUP(M, 0)
+#define EVO_R8 "%0, %1, %2, %3"
+#define EVO_C16(M) EVO_GROUP(M, 0), EVO_GROUP(M, 1)
+#define EVO_C32(M) EVO_C16(M), EVO_GROUP(M, 2), EVO_GROUP(M, 3)
+#define EVO_C64(M) EVO_C32(M), EVO_GROUP(M, 4), EVO_GROUP(M, 5), EVO_GROUP(M, 6), EVO_GROUP(M, 7)
+#define EVO_C128(M)                                                                 \
+  EVO_C64(M), EVO_GROUP(M, 8), EVO_GROUP(M, 9), EVO_GROUP(M, 10), EVO_GROUP(M, 11), \
+      EVO_GROUP(M, 12), EVO_GROUP(M, 13), EVO_GROUP(M, 14), EVO_GROUP(M, 15)
+#define EVO_C24(M) EVO_C16(M), EVO_GROUP(M, 2)
+#define EVO_C40(M) EVO_C32(M), EVO_GROUP(M, 4)
+#define EVO_C72(M) EVO_C64(M), EVO_GROUP(M, 8)
 #define EVO_R16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define EVO_R32 EVO_R16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define EVO_R64 \
@@ -60,21 +62,22 @@ __device__ __forceinline__ u64 matrix_descriptor(u32 start) {
 #define EVO_R24 EVO_R16 ", %8, %9, %10, %11"
 #define EVO_R40 EVO_R32 ", %16, %17, %18, %19"
 #define EVO_R72 EVO_R64 ", %32, %33, %34, %35"
-#define EVO_R128                                                                        \
-  EVO_R72 ", %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50" \
-          ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define EVO_R128                                                                    \
+  EVO_R72                                                                           \
+      ", %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50" \
+      ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
-#define EVO_WGMMA_AS(TYPE, N, MODE, OPERANDS, ...)                                           \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE " {" EVO_R##N \
-               "}, " OPERANDS ";"                                                            \
-               : EVO_C##N(MODE)                                                              \
+#define EVO_WGMMA_AS(TYPE, N, K, MODE, OPERANDS, ...)                                            \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k" #K ".f32." TYPE "." TYPE " {" EVO_R##N \
+               "}, " OPERANDS ";"                                                                \
+               : EVO_C##N(MODE)                                                                  \
                : __VA_ARGS__)
 
-#define EVO_WGMMA(N, MODE, ...)                    \
-  if constexpr (Columns == N && is_same<T, f16>) { \
-    EVO_WGMMA_AS("f16", N, MODE, __VA_ARGS__);     \
-  } else if constexpr (Columns == N) {             \
-    EVO_WGMMA_AS("bf16", N, MODE, __VA_ARGS__);    \
+#define EVO_WGMMA(N, MODE, ...)                     \
+  if constexpr (Columns == N && is_same<T, f16>) {  \
+    EVO_WGMMA_AS("f16", N, 16, MODE, __VA_ARGS__);  \
+  } else if constexpr (Columns == N) {              \
+    EVO_WGMMA_AS("bf16", N, 16, MODE, __VA_ARGS__); \
   }
 
 // c = a b^T, or c += a b^T, with both in shared memory.
@@ -88,6 +91,20 @@ __device__ __forceinline__ void wgmma_shared(float (*c)[4], u64 a, u64 b) {
     EVO_WGMMA(32, "=f", "%16, %17, 0, 1, 1, 0, 0", "l"(a), "l"(b))
     EVO_WGMMA(64, "=f", "%32, %33, 0, 1, 1, 0, 0", "l"(a), "l"(b))
   }
+}
+
+// c += a^T b, with both in shared memory.
+template <class T, int Columns>
+__device__ __forceinline__ void wgmma_shared_tn(float (*c)[4], u64 a, u64 b) {
+  static_assert(Columns == 128, "no wrapper for this shape");
+  EVO_WGMMA(128, "+f", "%64, %65, 1, 1, 1, 1, 1", "l"(a), "l"(b))
+}
+
+// c += a^T b^T, likewise.
+template <class T, int Columns>
+__device__ __forceinline__ void wgmma_shared_tt(float (*c)[4], u64 a, u64 b) {
+  static_assert(Columns == 8, "no wrapper for this shape");
+  EVO_WGMMA(8, "+f", "%4, %5, 1, 1, 1, 1, 0", "l"(a), "l"(b))
 }
 
 // c += a b, with a in registers.
@@ -104,11 +121,17 @@ __device__ __forceinline__ void wgmma_registers(float (*c)[4], const u32 (*a)[2]
   EVO_WGMMA(72, "+f", "{%36, %37, %38, %39}, %40, 1, 1, 1, 1", EVO_INPUTS)
 }
 
-// c = a b^T, or c += a b^T, with a in registers.
+// c = a b^T, or c += a b^T, with a in registers. A T of float means TF32.
 template <class T, int Columns, bool Accumulate>
 __device__ __forceinline__ void wgmma_registers_nt(float (*c)[4], const u32 (*a)[2], u64 b) {
   static_assert(Columns == 64 || (Columns == 128 && Accumulate), "no wrapper for this shape");
-  if constexpr (Accumulate) {
+  if constexpr (is_same<T, float> && Columns == 128) {
+    EVO_WGMMA_AS("tf32", 128, 8, "+f", "{%64, %65, %66, %67}, %68, 1, 1, 1", EVO_INPUTS);
+  } else if constexpr (is_same<T, float> && Accumulate) {
+    EVO_WGMMA_AS("tf32", 64, 8, "+f", "{%32, %33, %34, %35}, %36, 1, 1, 1", EVO_INPUTS);
+  } else if constexpr (is_same<T, float>) {
+    EVO_WGMMA_AS("tf32", 64, 8, "=f", "{%32, %33, %34, %35}, %36, 0, 1, 1", EVO_INPUTS);
+  } else if constexpr (Accumulate) {
     EVO_WGMMA(128, "+f", "{%64, %65, %66, %67}, %68, 1, 1, 1, 0", EVO_INPUTS)
     EVO_WGMMA(64, "+f", "{%32, %33, %34, %35}, %36, 1, 1, 1, 0", EVO_INPUTS)
   } else {

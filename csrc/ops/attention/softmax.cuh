@@ -22,6 +22,10 @@ __device__ __forceinline__ float size_of(const float (*out)[4], int half) {
 
 template <class Mma>
 struct Softmax {
+  static constexpr bool kIsNarrow = is_same<typename Mma::Element, f16>;
+  // Of the quick softmax.
+  static constexpr float kSmallestSum = kIsNarrow ? 1.0f : 0x1p-90f, kLargestSum = 0x1p120f;
+
   float reference[2] = {0.0f, 0.0f};
   // The sum is of the weights after rounding, so that a dominant weight's rounding error cancels.
   float sum[2] = {0.0f, 0.0f};
@@ -72,15 +76,25 @@ struct Softmax {
   // sum must be at least 1: each weight is then no smaller than it would be when normalised.
   template <int Width>
   __device__ __forceinline__ bool stayed_in_range(const float (*out)[4]) const {
-    constexpr float kSmallestSum = is_same<typename Mma::Element, f16> ? 1.0f : 0x1p-90f;
     bool in_range = true;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float size = size_of<Width>(out, half);
-      in_range &= (sum[half] >= kSmallestSum) & (sum[half] <= 0x1p120f) & (size < infinity()) &
+      in_range &= (sum[half] >= kSmallestSum) & (sum[half] <= kLargestSum) & (size < infinity()) &
                   ((sum[half] >= 0x1p-4f) | (size >= 0x1p-100f));
     }
     return in_range;
+  }
+
+  // A guess, from the sums of another softmax, at whether the quick one would have stayed in range.
+  __device__ __forceinline__ bool looks_tame() const {
+    bool is_tame = true;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float total = sum[half] * ptx::exp2(reference[half]);
+      is_tame &= (total >= kSmallestSum) & (total <= (kIsNarrow ? 0x1p16f : kLargestSum));
+    }
+    return is_tame;
   }
 
   // Whether the warp may take a steady step. Each reference is then a logit of its query's own, so

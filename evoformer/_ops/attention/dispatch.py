@@ -40,7 +40,7 @@ def attend(
         return traced.attend(q, k, v, bias, mask, scale, layout, want_statistics)
 
     _usage.calls[function] += 1
-    flags = precision.flags(q) if q.dtype is _FLOAT32 else 0
+    flags = precision.flags(q.dtype) if q.dtype is _FLOAT32 else 0
     if want_statistics:
         flags |= passes.EXACT_MAXIMUM
     if route == routing.AUTOGRAD:

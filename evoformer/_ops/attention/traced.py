@@ -67,7 +67,7 @@ def _attention(
     exact_maximum: bool,
 ) -> tuple[Tensor, Tensor]:
     _usage.calls["attention"] += 1  # a graph does not record which function was called
-    flags = precision.flags(q) | (passes.EXACT_MAXIMUM if exact_maximum else 0)
+    flags = precision.flags(q.dtype) | (passes.EXACT_MAXIMUM if exact_maximum else 0)
     out, statistics = passes.forward(q, k, v, bias, mask, scale, _layout(heads_first), flags, True)
     assert statistics is not None
     return out, statistics
@@ -107,7 +107,7 @@ def _attention_backward(
     """dq, dk and dv, then those of dbias and dmask that are wanted."""
     gradients = passes.backward(
         dout, q, k, v, bias, mask, out, statistics, scale, _layout(heads_first),
-        precision.flags(q), want_dbias, want_dmask,
+        precision.flags(q.dtype), want_dbias, want_dmask,
     )  # fmt: skip
     return [gradient for gradient in gradients if gradient is not None]
 

@@ -6,8 +6,8 @@ from torch import Tensor
 from evoformer._ops.pair_layers.abi import Problem, Stage
 from evoformer._ops.pair_layers.plan import Grid, Step, plan_step
 from evoformer._ops.pair_layers.stages import Gated, Norm, aligned
-from evoformer._ops.pair_layers.units import fuses
-from evoformer._torch import plans
+from evoformer._ops.pair_layers.units import FUSED_CHANNELS, FUSED_TF32_CHANNELS, fuses
+from evoformer._torch import plans, precision
 from evoformer._torch.placement import Place
 from evoformer.archs.families import FAMILIES
 from evoformer.archs.gpus import Version
@@ -25,9 +25,14 @@ class KernelStages:
         self._ordinal, self._stream, self.allocate = place
         self.place, self.dtype = place, dtype
 
-    def has_fused_kernels(self) -> bool:
+    def has_fused_kernels(self, channels: int, is_training: bool) -> bool:
         module = devices.device(self._ordinal).selection.module
-        return self.dtype is not _FLOAT32 and module is not None and fuses(FAMILIES[module.family])
+        if module is None or not fuses(FAMILIES[module.family]):
+            return False
+        if self.dtype is not _FLOAT32:
+            return channels in FUSED_CHANNELS
+        is_tf32 = bool(precision.flags(_FLOAT32))
+        return is_tf32 and channels in FUSED_TF32_CHANNELS and not is_training
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return self.allocate(shape, dense_strides(shape), dtype or self.dtype)

@@ -166,6 +166,14 @@ def front(buffer: Tensor, *shape: int) -> Tensor:
     return buffer[: math.prod(shape)].view(shape)
 
 
+class FusedPasses(NamedTuple):
+    """They take the place of a Layer's own, if the GPU has fused kernels and its axes fit."""
+
+    fits: Callable[[dict[str, int]], bool]
+    forward: Callable[[Call, bool], Sequence[Tensor]]
+    backward: Callable[[Call, Tensor, Sequence[Tensor], bool], Gradients]
+
+
 @dataclass(frozen=True)
 class Layer:
     name: str
@@ -185,6 +193,7 @@ class Layer:
     # The shape and dtype of each saved tensor, from x's shape, the axes and the products' dtype.
     saved: Callable[[Shape, dict[str, int], torch.dtype], list[tuple[Shape, torch.dtype]]]
     saved_count: int
+    fused: FusedPasses | None = None
     shards: Shards | None = None  # in a copy, for a call that has only some of the rows
 
     def inputs(self, tensors: Sequence[Any]) -> Inputs:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from evoformer._ops.pair_layers.bands import Bands
+from evoformer._ops.pair_layers.fused import multiplication as fused
 from evoformer._ops.pair_layers.layer import Call, Gradients, Layer, Shape, Weights
 from evoformer._ops.pair_layers.stages import aligned, wide
 from evoformer._ops.pair_layers.triangles import Triangles, padded_side
@@ -142,4 +143,5 @@ MULTIPLICATION = Layer(
     backward=_backward,
     saved=_saved,
     saved_count=1,
+    fused=fused.PASSES,
 )

@@ -9,23 +9,23 @@ from torch import Tensor
 from evoformer import _usage
 from evoformer._ops.pair_layers import checks
 from evoformer._ops.pair_layers.cpu import TorchStages
-from evoformer._ops.pair_layers.fused import multiplication, self_attention, transition
 from evoformer._ops.pair_layers.gpu import KernelStages
-from evoformer._ops.pair_layers.layer import Call, Inputs, Layer, Options, Repeat, Results
+from evoformer._ops.pair_layers.layer import (
+    Call,
+    FusedPasses,
+    Inputs,
+    Layer,
+    Options,
+    Repeat,
+    Results,
+)
 from evoformer._ops.pair_layers.layer_norm import LAYER_NORM
 from evoformer._ops.pair_layers.signatures import Signature
-from evoformer._ops.pair_layers.units import FUSED_CHANNELS
-from evoformer._torch import placement, plans
+from evoformer._torch import placement, plans, precision
 from evoformer._torch.placement import Place
 
 # Blocks of a smaller x would save a few megabytes, and take many times as long to launch.
 SMALLEST_LEAN_IN_PLACE = 2**24
-
-_FUSED: dict[str, Any] = {
-    "triangle_multiplicative_update": multiplication,
-    "triangle_self_attention": self_attention,
-    "transition": transition,
-}
 
 # The products' dtype is already chosen, and autocast must not choose again.
 _without_autocast = torch._C._DisableAutocast
@@ -42,7 +42,7 @@ def forward(
         return repeat.run(place, inputs, None, is_saving)
     if inputs.x.numel() == 0:
         return empty_results(layer, inputs, options)
-    call, passes = _call(layer, place, inputs, options, options.result_dtype(inputs.x))
+    call, passes = _call(layer, place, inputs, options, options.result_dtype(inputs.x), is_saving)
     call.key = key
     _count(layer, call)
     with _without_autocast():
@@ -63,7 +63,7 @@ def forward_in_place(
         _usage.calls[layer.name] += 1
         repeat.run(place, inputs, x, False)
     else:
-        call, passes = _call(layer, place, inputs, options, x.dtype)
+        call, passes = _call(layer, place, inputs, options, x.dtype, False)
         call.key = key
         _count(layer, call)
         call.is_lean |= must_be_lean and call.elements >= SMALLEST_LEAN_IN_PLACE
@@ -91,7 +91,7 @@ def backward(
     x, learned = inputs.x, learned_weights(inputs, is_learning)
     if x.numel() == 0:
         return tuple(tensor.new_zeros(tensor.shape) for tensor in (x, *learned.values()))
-    call, passes = _call(layer, placement.locate(x), inputs, options, x.dtype)
+    call, passes = _call(layer, placement.locate(x), inputs, options, x.dtype, True)
     with _without_autocast():
         stream = call.read(dout.to(options.result_dtype(x)))
         gradients = passes.backward(call, stream, saved, is_learning)
@@ -125,27 +125,31 @@ def _find_repeat(
         return None, None
     x, _, update_mask, _ = inputs
     misaligned = x.data_ptr() & 15, update_mask is not None and update_mask.data_ptr() & 15
-    key = signature, place[0], options, use, misaligned
+    key = signature, place[0], options, precision.flags(options.dtype), use, misaligned
     repeat = plans.cache.get(key)
     return key, None if repeat is None or repeat.needs_copies else repeat
 
 
 def _call(
-    layer: Layer, place: Place | None, inputs: Inputs, options: Options, result_dtype: torch.dtype
-) -> tuple[Call, Any]:
-    """The call, and what has its `forward` and `backward`: the layer, or a module of fused/."""
+    layer: Layer,
+    place: Place | None,
+    inputs: Inputs,
+    options: Options,
+    result_dtype: torch.dtype,
+    is_training: bool,
+) -> tuple[Call, Layer | FusedPasses]:
+    """The call, and what has its `forward` and `backward`."""
     x = inputs.x
     sizes = {"C": x.shape[-1], **layer.measure(inputs.weights)}
     # The public functions refuse a call past the limits. cuEquivariance's route only says so.
     if place is None or checks.past_limits(x, sizes):
         stages = TorchStages(x.device, options.dtype)
         return Call(layer, stages, inputs, options, result_dtype), layer
-    kernels, fused = KernelStages(place, options.dtype), _FUSED.get(layer.name)
-    is_fused = (
-        fused and sizes["C"] in FUSED_CHANNELS and layer.shards is None
-        and fused.fits(sizes) and kernels.has_fused_kernels()
-    )  # fmt: skip
-    return Call(layer, kernels, inputs, options, result_dtype), fused if is_fused else layer
+    kernels = KernelStages(place, options.dtype)
+    call, fused = Call(layer, kernels, inputs, options, result_dtype), layer.fused
+    if fused is None or layer.shards is not None or not fused.fits(sizes):
+        return call, layer
+    return call, fused if kernels.has_fused_kernels(sizes["C"], is_training) else layer
 
 
 def _count(layer: Layer, call: Call) -> None:

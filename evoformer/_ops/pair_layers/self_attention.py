@@ -15,6 +15,7 @@ from torch import Tensor
 
 from evoformer._ops.attention import passes as attention
 from evoformer._ops.pair_layers.abi import Activation
+from evoformer._ops.pair_layers.fused import self_attention as fused
 from evoformer._ops.pair_layers.layer import (
     LEAN_SHARE,
     Call,
@@ -56,7 +57,7 @@ class _Projections:
         self.weight = torch.cat(parts).to(self.stages.dtype)
         self.main_weight, self.bias_weight = self.weight.tensor_split([4 * self.hidden])
         self.mask = None if call.mask is None else call.mask[:, :, None, None]
-        self.flags = precision.flags(self.weight)
+        self.flags = precision.flags(self.weight.dtype)
 
     def project(self, y: Tensor) -> tuple[_Operands, Tensor]:
         """Attention's operands, and the gate."""
@@ -232,4 +233,5 @@ SELF_ATTENTION = Layer(
     backward=_backward,
     saved=_saved,
     saved_count=2,
+    fused=fused.PASSES,
 )

@@ -12,6 +12,7 @@ from evoformer._ops.pair_layers.layer import Layer
 from evoformer._ops.pair_layers.multiplication import MULTIPLICATION
 from evoformer._ops.pair_layers.self_attention import SELF_ATTENTION
 from evoformer._ops.pair_layers.transition import TRANSITION
+from evoformer._torch import precision
 from evoformer._torch.trial import Trial
 
 # The side needs padding, and the channels fill only part of a norm's threads.
@@ -22,13 +23,22 @@ _FUSED_SIZES = {"C": 128, "hidden": 128, "2·hidden": 256, "H": 2, "H·D": 128, 
 
 
 def trials(dtype: torch.dtype, is_brief: bool) -> Iterator[Trial]:
-    # Under autocast, 16-bit products around a float32 x have kernels of their own.
-    settings = [(False, _SIZES), (True, _SIZES), (True, _FUSED_SIZES)]
-    for is_mixed, sizes in settings[: 1 if is_brief or dtype is torch.float32 else None]:
-        trial = partial(_trial, dtype, is_mixed, sizes)
-        yield trial(MULTIPLICATION, api.triangle_multiplicative_update, _multiplication)
-        yield trial(SELF_ATTENTION, api.triangle_self_attention, _self_attention)
-        yield trial(TRANSITION, api.transition, _transition)
+    yield from _each_layer(dtype, False, _SIZES)
+    if is_brief:
+        return
+    if dtype is not torch.float32:
+        # Under autocast, 16-bit products around a float32 x have kernels of their own.
+        yield from _each_layer(dtype, True, _SIZES)
+        yield from _each_layer(dtype, True, _FUSED_SIZES)
+    elif precision.flags(dtype):
+        yield from map(Trial.without_gradients, _each_layer(dtype, False, _FUSED_SIZES))
+
+
+def _each_layer(dtype: torch.dtype, is_mixed: bool, sizes: dict[str, int]) -> Iterator[Trial]:
+    trial = partial(_trial, dtype, is_mixed, sizes)
+    yield trial(MULTIPLICATION, api.triangle_multiplicative_update, _multiplication)
+    yield trial(SELF_ATTENTION, api.triangle_self_attention, _self_attention)
+    yield trial(TRANSITION, api.transition, _transition)
 
 
 def _trial(

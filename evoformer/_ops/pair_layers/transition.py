@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from evoformer._ops.pair_layers.abi import Activation
+from evoformer._ops.pair_layers.fused import transition as fused
 from evoformer._ops.pair_layers.layer import LEAN_SHARE, Call, Gradients, Layer, Weights
 from evoformer._ops.pair_layers.plan import Grid
 from evoformer._ops.pair_layers.stages import Gated, wide
@@ -127,4 +128,5 @@ TRANSITION = Layer(
     backward=_backward,
     saved=lambda x, sizes, dtype: [],
     saved_count=0,
+    fused=fused.PASSES,
 )

@@ -5,9 +5,9 @@ from unittest import mock
 
 from evoformer._ops.pair_layers.fused import multiplication, self_attention, transition
 from evoformer._ops.pair_layers.gpu import KernelStages
-from evoformer._ops.pair_layers.units import FUSED_CHANNELS
+from evoformer._ops.pair_layers.units import FUSED_CHANNELS, FUSED_TF32_CHANNELS
 from tests.ops.common import F32
-from tests.ops.pair_layers.cases import ONE_OF_EACH, Precision, draw, run
+from tests.ops.pair_layers.cases import ONE_OF_EACH, Precision, draw, predict, run
 
 # Each leaves some of a norm's threads without channels. The last gives a block several tiles.
 SIZES = [("outgoing", 5, 24, 40), ("incoming", 17, 264, 136), ("ending", 9, 72, 24)]
@@ -40,7 +40,9 @@ def _results(case):
 
 def calls(precision, dtype, device):
     """Makes each call, and yields its description and results."""
-    if precision == "tf32":  # only the products and attention differ
+    if precision == "tf32":  # the general path's kernels are those of f32
+        for sizes in (sizes for sizes in FUSED_SIZES if sizes[2] in FUSED_TF32_CHANNELS):
+            yield f"{sizes}", [predict(draw(*sizes, residual=True).to(device))]
         return
     for turn, sizes in enumerate(SIZES + FUSED_SIZES * (dtype != F32)):
         is_mixed = turn % 2 == 0 and dtype != F32

@@ -5,11 +5,11 @@ import torch
 
 from evoformer._ops.pair_layers import passes
 from evoformer._ops.pair_layers.fused import transition
-from evoformer._ops.pair_layers.units import FUSED_CHANNELS
+from evoformer._ops.pair_layers.units import FUSED_CHANNELS, FUSED_TF32_CHANNELS
 from evoformer._torch import routing
-from tests.ops.common import BF16, F16, F32
+from tests.ops.common import BF16, F16, F32, matmul_precision
 from tests.ops.pair_layers import cases
-from tests.ops.pair_layers.cases import LAYERS, MIXED, TRANSITIONS, Precision, predict, run
+from tests.ops.pair_layers.cases import EXACT, LAYERS, MIXED, TRANSITIONS, Precision, predict, run
 from tests.ops.pair_layers.reference import assert_right, check
 
 HALVES = Precision(BF16, F32), MIXED, Precision(F16, F16), Precision(F32, F32, F16)
@@ -56,8 +56,60 @@ def test_a_traced_backward_pass_projects_again(fused, layer, monkeypatch):
     check(fused, draw(layer, 5, 64))
 
 
+def check_prediction(backend, case, **options):
+    case = case.to(backend.device)
+    with matmul_precision("high"):
+        out = predict(case.but(x=case.x.clone()), **options)
+        assert_right({"out": out}, case, tf32=case.precision == EXACT)
+
+
+@pytest.mark.parametrize("precision", [MIXED, EXACT], ids=str)
 @pytest.mark.parametrize("layer", LAYERS[:5])
-def test_a_lean_pass(fused, layer, monkeypatch):
+def test_a_lean_pass(fused, layer, precision, monkeypatch):
     monkeypatch.setattr(passes, "SMALLEST_LEAN_IN_PLACE", 0)
-    case = draw(layer, 19, 64, batch=(2,), residual=True, dropout="rows").to(fused.device)
-    assert_right({"out": predict(case.but(x=case.x.clone()), inplace=True)}, case)
+    case = draw(layer, 19, 64, precision, batch=(2,), residual=True, dropout="rows")
+    check_prediction(fused, case, inplace=True)
+
+
+@pytest.mark.parametrize("channels", FUSED_TF32_CHANNELS)
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_prediction_in_tf32(fused, layer, channels):
+    turn = LAYERS.index(layer) + FUSED_TF32_CHANNELS.index(channels)
+    options = {"biases": turn % 2, "residual": turn % 4 < 3, "heads": (8, 4, 2)[turn % 3]}
+    dropout = (None, "rows", "tokens")[turn % 3]
+    check_prediction(fused, draw(layer, 11, channels, EXACT, dropout=dropout, **options))
+
+
+@pytest.mark.parametrize("channels", FUSED_TF32_CHANNELS)
+@pytest.mark.parametrize("layer", LAYERS)
+def test_many_tiles_in_tf32(cuda, layer, channels):
+    case = draw(layer, 231, channels, EXACT, factor=4, heads=4, residual=True, offset=300)
+    check_prediction(cuda, case)
+
+
+@pytest.mark.parametrize("gain", [2.0**-30, 2.0**30])
+@pytest.mark.parametrize(
+    ("layer", "name"), [("outgoing", "p_out"), ("ending", "v"), ("swiglu", "up")]
+)
+def test_tf32_has_the_range_of_float32(fused, layer, name, gain):
+    case = draw(layer, 5, 64, EXACT, biases=False)
+    name += "_weight"
+    check_prediction(fused, case.with_weights(**{name: case.weights[name] * gain}))
+
+
+@pytest.mark.parametrize("layer", LAYERS[1:5:2] + TRANSITIONS[:1])
+def test_float32_is_exact_again_after_a_prediction_in_tf32(one_family, layer):
+    case = draw(layer, 5, 64, EXACT).to(one_family.device)
+    check_prediction(one_family, case)
+    assert_right({"out": predict(case)}, case)
+    with matmul_precision("high"):
+        check(one_family, case, tf32=True)
+
+
+@pytest.mark.parametrize("precision", HALVES[::2], ids=str)
+@pytest.mark.parametrize("level", [-4, -8, -11])
+def test_gates_that_are_nearly_closed_keep_their_precision(fused, level, precision):
+    case = draw("outgoing", 9, 64, precision)
+    weights = {"g_out_bias": case.weights["g_out_bias"] + level}
+    weights |= {name: case.weights[name] * 256 for name in ("p_out_weight", "p_out_bias")}
+    check_prediction(fused, case.with_weights(**weights))

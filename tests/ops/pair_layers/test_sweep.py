@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from tests.ops.pair_layers import sweep
-from tests.ops.pair_layers.cases import run
+from tests.ops.pair_layers.cases import predict, run
 from tests.ops.pair_layers.reference import assert_within_the_rule, errors_of
 
 PARTS = 12
@@ -16,7 +16,9 @@ def errors_on(backend, call):
     with call.settings():
         got = run(case := call.case(backend.device))
         if call.precision == "tf32":  # which PyTorch has only on the GPU
-            return errors_of(got, case, tf32=True)
+            # A prediction has fused kernels that training lacks.
+            predicted = errors_of({"out": predict(case)}, case, tf32=True)
+            return errors_of(got, case, tf32=True) | {"prediction": predicted["out"]}
     # On the CPU, since processes that share a GPU wait for each other at every copy.
     got = {name: result.cpu() for name, result in got.items()}
     return errors_of(got, call.case("cpu"))

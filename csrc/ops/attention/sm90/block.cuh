@@ -35,7 +35,8 @@ struct Task {
   WorkTile work;
   int begin, tiles;  // the first streamed token, and the number of tiles from there
   Mode mode;
-  int failed;  // set by a consumer whose loop failed, to have the work tile sent again
+  int failed;   // set by a consumer whose loop failed, to have the work tile sent again
+  int is_wild;  // set by one whose steady loop met logits that the quick loop could not take
 };
 
 // ---- Shared memory

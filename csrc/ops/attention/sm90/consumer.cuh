@@ -68,6 +68,10 @@ struct Consumer : Pipelines<L> {
   // For a loop that failed its check. The work tile comes back in the next slower mode.
   __device__ __forceinline__ void request_retry() const { L::task(tasks.stage).failed = true; }
 
+  __device__ __forceinline__ void report_wild_logits() const {
+    L::task(tasks.stage).is_wild = true;
+  }
+
   // ---- Operands and products, for row r of the streamed tile in `stage`
 
   __device__ __forceinline__ const float* vectors(u32 stage, int r) const {

@@ -105,8 +105,9 @@ struct ConsumerTask {
     epilogue(out);
   }
 
-  // An online softmax. Its tiles are careful until every query has a reference, or throughout if the
-  // mode is. A careful step rescales out[r], while the only product in flight is the previous row's.
+  // An online softmax. Its tiles are careful until every query has a reference, or throughout if
+  // the mode is. A careful step rescales out[r], while the only product in flight is the previous
+  // row's.
   __device__ __forceinline__ void steady_loop(Out& out) {
     Fragment<L::kTile> logits[L::kSets], bias;
     OperandA<Mma, L::kTile> weights[L::kSets] = {};
@@ -151,16 +152,19 @@ struct ConsumerTask {
     ptx::pin(out);
 
     // Weights above one can make a huge v overflow.
-    bool failed = false;
+    bool failed = false, is_wild = false;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       read_sums(out, r);
+      is_wild |= r < work.rows && !softmax[r].looks_tame();
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         failed |= r < work.rows && !(size_of<L::kWidth>(out[r], half) < infinity());
       }
     }
-    if (is_steady && failed && c.strip_token() < p.queries) c.request_retry();
+    if (!is_steady || c.strip_token() >= p.queries) return;
+    if (failed) c.request_retry();
+    if (is_wild) c.report_wild_logits();
   }
 
   // Whether the warp's weights are finite in fp16, or in bf16 below 2^64, which leaves room for v.

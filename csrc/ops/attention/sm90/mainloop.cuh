@@ -11,8 +11,8 @@ struct LoadVectors {};  // (stage, r): reads from shared memory what Compute nee
 struct FirstGemms {};   // (set, stage, r): issues the products of stationary and streamed tensors
 struct Compute {};      // (set, stage, r): turns those into the A operand of the last product
 struct LastGemm {};     // (set, stage, r): issues the product that adds to the results
-// In a loop with two kinds of steps, (): whether the second takes over. Asked after each tile of the
-// first, and the whole warpgroup must agree.
+// In a loop with two kinds of steps, (): whether the second takes over. Asked after each tile of
+// the first, and the whole warpgroup must agree.
 struct HandsOver {};
 
 // The lambdas as overloads of one call, so their order does not matter.

@@ -38,6 +38,8 @@ struct Scheduler : Pipelines<L> {
   const AttentionParams& p = params.attention;
   // Heads, modulo 32, in which each loop has failed. Their values are likely to stay large.
   u32 failed_quickly = 0, failed_steadily = 0;
+  // After one failure, each other head must show in the steady loop that it suits the quick one.
+  u32 seen_steadily = 0;
 
   __device__ __forceinline__ explicit Scheduler(const HopperParams& all) : params(all) {}
 
@@ -50,14 +52,13 @@ struct Scheduler : Pipelines<L> {
     for (int sent = 0;; ++sent) {
       tasks.wait_until_empty(), producer_tasks.wait_until_empty();
       Task task{};
+      // The stage still holds the task before last, which has ended.
+      const Task& ended = L::task(tasks.stage);
+      if (kMayFail && sent >= L::kTaskStages) learn_from(ended);
       if (sent == 0) {
         task = warm_up_task();
-      } else if (kMayFail && sent >= L::kTaskStages && L::task(tasks.stage).failed) {
-        // The stage still holds the task before last, which has ended and asks for a retry.
-        task.work = L::task(tasks.stage).work;
-        const u32 head = 1u << task.work.head % 32;
-        failed_quickly |= head;
-        if (L::task(tasks.stage).mode == Mode::steady) failed_steadily |= head;
+      } else if (kMayFail && sent >= L::kTaskStages && ended.failed) {
+        task.work = ended.work;
       } else if (!order.next(task.work)) {
         task.mode = last_may_fail ? Mode::idle : Mode::stop;
       }
@@ -84,10 +85,19 @@ struct Scheduler : Pipelines<L> {
                                                const WorkTile& work) const {
     const u32 head = 1u << work.head % 32;
     if (!suits_steady || (failed_steadily & head)) return Mode::careful;
-    return suits_quick && !(failed_quickly & head) ? Mode::quick : Mode::steady;
+    const bool is_trusted = !failed_quickly || (seen_steadily & ~failed_quickly & head);
+    return suits_quick && is_trusted ? Mode::quick : Mode::steady;
   }
 
  private:
+  __device__ __forceinline__ void learn_from(const Task& ended) {
+    const u32 head = 1u << ended.work.head % 32;
+    if (ended.failed || ended.is_wild) failed_quickly |= head;
+    if (ended.mode != Mode::steady) return;
+    seen_steadily |= head;
+    if (ended.failed) failed_steadily |= head;
+  }
+
   // Hands the task to the producer and the consumers.
   __device__ __forceinline__ void send(const Task& task) {
     __syncwarp();

@@ -1,9 +1,10 @@
 // Brings a warp's next input into shared memory while it works on the last one.
 //
 // A plain load waits in line behind every other warp's misses, even if its own line is in cache. So
-// a kernel requests each input a step early, calls await(), and takes it. The inbox has a place for
-// each channel of a strip, and a matrix's columns go round those. If it has no room for an input's
-// type, a request only prefetches, and the input is loaded when it is taken.
+// a kernel requests each input a step early, calls await(), and takes it. The inbox has room for 16
+// bits of each channel of a strip, and a matrix's columns go round those places. Where a kernel has
+// no inbox, and for a float32 stream, a request only prefetches, and the input is loaded when
+// taken.
 #pragma once
 
 #include "ops/pair_layers/fused/strip.cuh"
@@ -12,8 +13,8 @@ namespace evo::fused_layers {
 
 template <class T, int C, Kernel Which>
 struct Inbox {
-  static constexpr int kValueBytes = shape_of(kFeatures, Which, C).inbox_value_bytes;
-  static constexpr int kBytes = kStrip * C * kValueBytes;
+  static constexpr bool kExists = shape_of(kFeatures, Which, C, sizeof(T)).has_inbox;
+  static constexpr int kBytes = kStrip * C * sizeof(T);
 
   Strip<T> strip;
   char* room;  // the warp's
@@ -21,45 +22,39 @@ struct Inbox {
 
   // Waits for all that has been requested.
   static __device__ __forceinline__ void await() {
-    if (kValueBytes) ptx::wait_for_copies(), __syncwarp();
+    if (kExists) ptx::wait_for_copies(), __syncwarp();
   }
 
   // ---- Streams
 
   template <int Width = C>
   __device__ __forceinline__ void request(const Stream& stream, int channel = 0) const {
-    if (has_halves(stream)) {
-      request_lines<Width>({strip.template at<T>(stream, 0), strip.template at<T>(stream, 1)},
-                           channel);
-    } else if (has_floats(stream)) {
-      request_floats<Width>(stream, channel);
-    } else {
-      strip.template prefetch<Width>(stream, channel);
-    }
+    if (!holds(stream)) return strip.template prefetch<Width>(stream, channel);
+    request_lines<Width>({strip.template at<T>(stream, 0), strip.template at<T>(stream, 1)},
+                         channel);
   }
 
   template <int Width = C>
   __device__ __forceinline__ void take(Values values, const Stream& stream, int channel = 0) const {
-    if (!has_halves(stream)) return take_or_read<Width>(values, stream, channel);
-    Operand<Width> pairs;
+    if (!holds(stream)) return read<Width>(values, stream, channel);
+    Operand<T, Width> pairs;
     take_lines<Width>(pairs, channel);
     widen_all<T, Width>(values, pairs);
   }
 
-  // Part of a 16-bit stream that has left the inbox, before there are registers to widen it.
+  // Part of a stream that has left the inbox, to make room, before there are registers to widen it.
   template <int Width>
   struct Held {
-    Operand<Width> pairs;
+    Operand<T, Width> pairs;
     int first;  // channel
   };
 
-  // Floats stay where they are. Their `pairs` are written all the same, since the compiler never
-  // frees a register that may be left as it was.
   template <int Width>
   __device__ __forceinline__ Held<Width> hold(int channel) const {
     Held<Width> held;
     held.first = channel;
-    if (kValueBytes) take_lines<Width>(held.pairs, channel);
+    // For float32 too, since the compiler never frees a register that may be left as it was.
+    if (kExists) take_lines<Width>(held.pairs, channel);
     return held;
   }
 
@@ -67,25 +62,21 @@ struct Inbox {
   template <int Width>
   __device__ __forceinline__ void take(Values values, const Stream& stream, const Held<Width>& held,
                                        int start) const {
-    if (!has_halves(stream)) return take_or_read<64>(values, stream, held.first + start);
+    if (!holds(stream)) return read<64>(values, stream, held.first + start);
     widen_all<T, 64>(values, held.pairs + start / 8);
-  }
-
-  static __device__ __forceinline__ bool has_floats(const Stream& stream) {
-    return kValueBytes == 4 && stream.type == Type::f32;
   }
 
   // ---- Matrices
 
   template <int Width = C>
   __device__ __forceinline__ void request(const Matrix& matrix, int column = 0) const {
-    if (!kValueBytes) return strip.template prefetch<Width>(matrix, column);
+    if (!kExists) return strip.template prefetch<Width>(matrix, column);
     request_lines<Width>({strip.line(matrix, 0), strip.line(matrix, 1)}, column);
   }
 
   template <int Width = C>
   __device__ __forceinline__ void take(Pairs pairs, const Matrix& matrix, int column = 0) const {
-    if (!kValueBytes) return strip.template read<Width>(pairs, matrix, column);
+    if (!kExists) return strip.template read<Width>(pairs, matrix, column);
     take_lines<Width>(pairs, column);
   }
 
@@ -93,7 +84,7 @@ struct Inbox {
 
   template <int Width = C>
   __device__ __forceinline__ void request_planes(const Matrix& planes, int channel = 0) const {
-    if (!kValueBytes) return strip.template prefetch_planes<Width>(planes, channel);
+    if (!kExists) return strip.template prefetch_planes<Width>(planes, channel);
     const T* own = strip.plane(planes, channel + channel_of(lane / 2)) + lane % 2 * 8;
     __syncwarp();
 #pragma unroll
@@ -104,25 +95,28 @@ struct Inbox {
   }
 
   template <int Width = C>
-  __device__ __forceinline__ void take_planes(uint2 (&raw)[Width / 8], const Matrix& planes,
+  __device__ __forceinline__ void take_planes(uint2 (&raw)[Width / kChunk<T>], const Matrix& planes,
                                               int channel = 0) const {
-    if (!kValueBytes) return strip.template load_planes<Width>(raw, planes, channel);
+    if constexpr (!kExists) {
+      strip.template load_planes<Width>(raw, planes, channel);
+    } else {
 #pragma unroll
-    for (int j = 0; j < Width / 8; ++j) {
-      raw[j] = reinterpret_cast<const uint2*>(place(channel, j / 4))[j % 4 * 32 + lane];
+      for (int j = 0; j < Width / 8; ++j) {
+        raw[j] = reinterpret_cast<const uint2*>(place(channel, j / 4))[j % 4 * 32 + lane];
+      }
     }
   }
 
  private:
   static constexpr int kPass = 32 * 16;  // the bytes that a warp moves in one instruction
 
-  static __device__ __forceinline__ bool has_halves(const Stream& stream) {
-    return kValueBytes && stream.type != Type::f32;
+  static __device__ __forceinline__ bool holds(const Stream& stream) {
+    return kExists && stream.type != Type::f32;
   }
 
   // Of the 32 channels that come `group` groups after `column`.
   __device__ __forceinline__ char* place(u32 column, int group) const {
-    return room + (column % C + 32 * group) * kStrip * kValueBytes;
+    return room + (column % C + 32 * group) * kStrip * sizeof(T);
   }
 
   // Strips past the end would all ask for the last token, and queue for it.
@@ -150,36 +144,12 @@ struct Inbox {
     }
   }
 
-  // Where the first or the second four of a lane's eight floats lie, with no conflict of banks.
-  static __device__ __forceinline__ int float_offset(int half, int owner, int four) {
-    return (2 * half + four) * kPass + 16 * (owner ^ 2 * four);
-  }
-
-  // A quad copies whole sectors, so each lane copies for another.
   template <int Width>
-  __device__ __forceinline__ void request_floats(const Stream& stream, int channel) const {
-    __syncwarp();
-#pragma unroll
-    for (int n = 0; n < Width / 8; ++n) {
-      const int group = n / 4, half = n / 2 % 2, four = n % 2 * 4 + strip.t;
-      const float* own = strip.template at<float>(stream, half) + channel + 4 * strip.t;
-      copy(place(channel, group) + float_offset(half, 4 * strip.g + four / 2, four % 2),
-           own + 32 * group + n % 2 * 16);
-    }
-  }
-
-  template <int Width>
-  __device__ __forceinline__ void take_or_read(Values values, const Stream& stream,
-                                               int channel) const {
-    if (kValueBytes == 0) return strip.template read<Width>(values, stream, channel);
-    if (kValueBytes == 2) return strip.template read_as<float, Width>(values, stream, channel);
-#pragma unroll
-    for (int n = 0; n < Width / 8; ++n) {
-      const int group = n / 4, half = n / 2 % 2, four = n % 2;
-      const auto own =
-          load<float, 4>(place(channel, group) + float_offset(half, lane, four), 0).floats();
-#pragma unroll
-      for (int e = 0; e < 4; ++e) values[4 * group + 2 * four + e / 2][2 * half + e % 2] = own[e];
+  __device__ __forceinline__ void read(Values values, const Stream& stream, int channel) const {
+    if constexpr (kExists) {
+      strip.template read_as<float, Width>(values, stream, channel);
+    } else {
+      strip.template read<Width>(values, stream, channel);
     }
   }
 };

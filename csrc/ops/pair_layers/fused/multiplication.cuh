@@ -33,8 +33,9 @@ struct MaskBits {
     for (int half = 0; half < 2; ++half) {
       const float value = !mask.data                   ? 1.0f
                           : mask.type == Type::boolean ? bits[half] != 0
-                          : mask.type == Type::f32     ? __uint_as_float(bits[half])
-                                                       : widen_half<T>(bits[half], false);
+                          : mask.type == Type::f32
+                              ? __uint_as_float(bits[half])
+                              : widen_half<Either<kIsTf32<T>, f16, T>>(bits[half], false);
       keep[half] = strip.places[half].is_real ? value * shrinkage : 0.0f;
     }
     if (__all_sync(kAllLanes, keep[0] != 0.0f && keep[1] != 0.0f)) return;
@@ -48,32 +49,44 @@ template <class T, int C>
 __device__ __forceinline__ void run(const Tile<T, C, Kernel::edges>& tile) {
   const Params& p = tile.p;
   const MaskBits<T> mask(tile.strip);
-  Operand<C> y;
+  Operand<T, C> y;
   float keep[2];
   tile.normalise_x(y, [&] { tile.request_next(); });
   mask.to_factors(keep, tile.strip, y);
-  tile.project_slabs(y, ceil_div(p.lines, 32), [&](Fragment<64>& both, int slab) {
-    const int line = 32 * slab;
+#pragma unroll 1
+  for (int line = 0; line < p.lines; line += 32) {
+    Fragment<64> both;
+    tile.slabs.project(both, y), tile.slabs.finish(both);
     tile.add_gated_biases(both, p.first_line + line, 2 * C);
     Fragment<32> gated;
     for_each_value<32>(
-        [&](int j, int i) { gated[j][i] = both[j][i] * sigmoid(both[4 + j][i], keep[i / 2]); });
-    Operand<32> edges;
+        [&](int j, int i) { gated[j][i] = both[j][i] * sigmoid<T>(both[4 + j][i], keep[i / 2]); });
+    Operand<T, 32> edges;
     round_to_pairs<T, 32>(edges, gated);
     tile.strip.template write_planes<32>(p.planes, line, edges, p.lines - line);
-  });
+  }
 }
 
 // The edges' gradients -> those of their projections, and on to x's where registers allow. The
-// output gate's gradient is already in the last columns of dprojections.
+// output gate's gradient is already in the last columns of dprojections. An adder takes the first C
+// columns.
 template <class T, int C>
 __device__ __forceinline__ void run(const Tile<T, C, Kernel::edges_backward>& tile) {
+  constexpr bool kHasTray = Tile<T, C, Kernel::edges_backward>::kShape.has_adder;
   const Params& p = tile.p;
   const auto& inbox = tile.inbox;
   const MaskBits<T> mask(tile.strip);
-  Operand<C> y;
+  Operand<T, C> y;
   float keep[2];
-  tile.normalise_x(y, [&] { inbox.request_planes(p.dplanes); });
+  Standardised<T, C> x;
+  const auto request_dedges = [&] { inbox.request_planes(p.dplanes); };
+  if constexpr (kHasTray) {
+    tile.standardise_x(x.reciprocals, request_dedges, [&](Fragment<C>& values) {
+      tile.tray().start(values), tile.to_operand(y, values, kNorm);
+    });
+  } else {
+    tile.normalise_x(y, request_dedges);
+  }
   mask.to_factors(keep, tile.strip, y);
   Fragment<C> gradient = {};
 #pragma unroll 1
@@ -93,21 +106,32 @@ __device__ __forceinline__ void run(const Tile<T, C, Kernel::edges_backward>& ti
     tile.slabs.finish(both);
     tile.add_gated_biases(both, line, 2 * C);
     Fragment<32> dedges;
-    Strip<T>::transpose(dedges, raw);
+    Strip<T>::widen_planes(dedges, raw);
     for_each_value<32>([&](int j, int i) {
-      const float open = sigmoid(both[4 + j][i]);
+      const float open = sigmoid<T>(both[4 + j][i]);
       const float dvalue = keep[i / 2] == 0.0f ? 0.0f : dedges[j][i] * keep[i / 2] * open;
       both[4 + j][i] = dvalue * both[j][i] * (1.0f - open);
       both[j][i] = dvalue;
     });
-    Operand<64> dboth;
+    Operand<T, 64> dboth;
     round_to_pairs<T, 64>(dboth, both);
     if (reaches_x(C)) tile.slabs.accumulate(gradient, dboth);
-    tile.strip.template write<32>(p.dprojections, line, dboth);
+    if constexpr (kHasTray) {
+      if (line < C) tile.tray().template put<32>(kOutputs, line, dboth);
+    }
+    if (!kHasTray || line >= C) tile.strip.template write<32>(p.dprojections, line, dboth);
     tile.strip.template write<32>(p.dprojections, 2 * C + line, dboth + 4);
     if (reaches_x(C)) tile.slabs.finish(gradient);
   }
-  if constexpr (reaches_x(C)) {
+  if constexpr (kHasTray) {
+    const auto late = tile.afresh();
+    late.tray().hand_over();
+    late.accumulate_columns(gradient, p.dprojections, 4 * C, 5 * C,
+                            [&](int channel) { late.inbox.template request<64>(p.dout, channel); });
+    late.tray().take_back(x);
+    if (p.planes.data) late.strip.template write_planes<C>(p.planes, 0, x.values);
+    late.afresh().finish_backward(gradient, x);
+  } else if constexpr (reaches_x(C)) {
     tile.accumulate_columns(gradient, p.dprojections, 4 * C, 5 * C,
                             [&](int channel) { inbox.template request<64>(p.x, channel); });
     tile.finish_backward(gradient, tile.standardised_x([&] { inbox.request(p.dout); }));
@@ -120,20 +144,20 @@ __device__ __forceinline__ void standardise_product(const Tile<T, C, Which>& til
                                                     Fragment<C>& product, float (&reciprocals)[2],
                                                     Request request) {
   const Params& p = tile.p;
-  uint2 raw[C / 8];
+  uint2 raw[C / kChunk<T>];
   tile.inbox.await();
   tile.inbox.take_planes(raw, p.planes);
   request();
-  Strip<T>::transpose(product, raw);
+  Strip<T>::widen_planes(product, raw);
   const float squared = p.shrinkage ? *p.shrinkage * *p.shrinkage : 1.0f;
-  tile.standardise(product, reciprocals, p.eps * (squared * squared), p.scale);
+  standardise<C>(product, reciprocals, p.eps * (squared * squared), p.scale);
 }
 
 // The product's planes and x -> the result.
 template <class T, int C>
 __device__ __forceinline__ void run(const Tile<T, C, Kernel::product>& tile) {
   const Params& p = tile.p;
-  Operand<C> normalised, y;
+  Operand<T, C> normalised, y;
   {
     Fragment<C> product;
     float reciprocals[2];
@@ -143,63 +167,88 @@ __device__ __forceinline__ void run(const Tile<T, C, Kernel::product>& tile) {
   tile.normalise_x(y, [] {});
 #pragma unroll 1
   for (int channel = 0; channel < C; channel += 64) {
-    const auto x = tile.template hold_residual<64>(p.x, channel);
+    const auto x = tile.afresh().template hold_residual<64>(p.x, channel);
     Fragment<64> value, gate;
-    tile.slabs.project(gate, y), tile.slabs.project(value, normalised);
-    tile.slabs.template finish<1>(gate);
+    tile.slabs.project(gate, y), tile.slabs.finish(gate);
+    tile.slabs.project(value, normalised);
     tile.template add_bias<64>(gate, (kBiases + 4) * C + channel);
-    for_each_value<64>([&](int j, int i) { gate[j][i] = sigmoid(gate[j][i]); });
+    for_each_value<64>([&](int j, int i) { gate[j][i] = sigmoid<T>(gate[j][i]); });
     tile.slabs.finish(value);
     tile.template add_bias<64>(value, kOutBias * C + channel);
     for_each_value<64>([&](int j, int i) { value[j][i] *= gate[j][i]; });
-    tile.finish(value, x);
+    tile.afresh().finish(value, x);
   }
 }
 
 // dout -> the gradients of the output's value and gate, and planes of the product's.
+//
+// Registers cannot hold everything, so the product and the value's gradient come back for the last
+// step: from the tray if there is one, or else from the cache.
 template <class T, int C>
 __device__ __forceinline__ void run(const Tile<T, C, Kernel::product_backward>& tile) {
+  constexpr bool kHasTray = Tile<T, C, Kernel::product_backward>::kShape.has_adder;
   const Params& p = tile.p;
   const auto& inbox = tile.inbox;
-  Operand<C> normalised, y;
+  Operand<T, C> normalised, y;
   Fragment<C> product;
-  typename Tile<T, C, Kernel::product_backward>::Standardised standardised;
+  Standardised<T, C> standardised;
   standardise_product(tile, product, standardised.reciprocals, [&] { inbox.request(p.x); });
-  tile.strip.template write<C>(p.hidden, 0, product, kStoredMean);
+  if constexpr (kHasTray) {
+    tile.tray().start(product);
+  } else {
+    tile.strip.template write<C>(p.hidden, 0, product, kStoredMean);
+  }
   tile.to_operand(normalised, product, kOutNorm);
-  tile.normalise_x(y, [&] { inbox.request(p.dout); });
+  tile.afresh().normalise_x(y, [&] { tile.afresh().inbox.request(p.dout); });
 #pragma unroll 1
   for (int channel = 0; channel < C; channel += 64) {
     Fragment<64> gate, dvalue, value;
     tile.slabs.project(gate, y), tile.slabs.finish(gate);
     tile.template add_bias<64>(gate, (kBiases + 4) * C + channel);
-    tile.take_dupdate(dvalue, channel);
-    // Registers cannot hold everything, so the product and dvalue come back from the cache.
-    inbox.template request_planes<64>(p.planes, channel);
+    tile.afresh().take_dupdate(dvalue, channel);
+    kHasTray ? tile.afresh().template request_next<64>(channel)
+             : inbox.template request_planes<64>(p.planes, channel);
     for_each_value<64>([&](int j, int i) {
-      const float open = sigmoid(gate[j][i]);
+      const float open = sigmoid<T>(gate[j][i]);
       dvalue[j][i] *= open;
       gate[j][i] = dvalue[j][i] * (1.0f - open);
     });
-    tile.strip.template write<64>(p.dhidden, channel, dvalue);
+    if constexpr (kHasTray) {
+      tile.tray().template put<64>(kOutputs, channel, dvalue);
+    } else {
+      tile.strip.template write<64>(p.dhidden, channel, dvalue);
+    }
     tile.slabs.project(value, normalised), tile.slabs.finish(value);
     tile.template add_bias<64>(value, kOutBias * C + channel);
     for_each_value<64>([&](int j, int i) { gate[j][i] *= value[j][i]; });
-    tile.strip.template write<64>(p.dprojections, 4 * C + channel, gate);
+    tile.afresh().strip.template write<64>(p.dprojections, 4 * C + channel, gate);
   }
 
-  standardise_product(tile, product, standardised.reciprocals, [&] { inbox.request(p.dhidden); });
-  round_to_pairs<T, C>(standardised.values, product);
+  Fragment<C> gradient;
+  if constexpr (kHasTray) {
+    tile.tray().hand_over();
+    clear(gradient);
+#pragma unroll 1
+    for (int line = 0; line < C; line += 64) {
+      Operand<T, 64> dvalue;
+      tile.tray().template take_back<64>(dvalue, kOutputs, line);
+      tile.slabs.accumulate(gradient, dvalue), tile.slabs.finish(gradient);
+    }
+    tile.tray().take_back(standardised);
+  } else {
+    standardise_product(tile, product, standardised.reciprocals, [&] { inbox.request(p.dhidden); });
+    round_to_pairs<T, C>(standardised.values, product);
+    clear(gradient);
+    tile.accumulate_columns(gradient, p.dhidden, 0, C,
+                            [&](int channel) { tile.template request_next<64>(channel); });
+  }
   // A masked token has no variance, and the shrinkage must not make its gradient overflow.
 #pragma unroll
   for (float& reciprocal : standardised.reciprocals) reciprocal = fminf(reciprocal, rsqrtf(p.eps));
-  Fragment<C> gradient = {};
-  tile.accumulate_columns(gradient, p.dhidden, 0, C,
-                          [&](int channel) { tile.template request_next<64>(channel); });
   standardised.pass_back(gradient);
-  Operand<C> dproduct;
+  Operand<T, C> dproduct;
   round_to_pairs<T, C>(dproduct, gradient);
-  tile.strip.template write_planes<C>(p.dplanes, 0, dproduct);
+  tile.afresh().strip.template write_planes<C>(p.dplanes, 0, dproduct);
 }
 
 }  // namespace evo::fused_layers

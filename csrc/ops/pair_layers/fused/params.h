@@ -13,9 +13,11 @@ using pair_layers::Matrix;
 constexpr int kTileTokens = kWarpgroup / 32 * kStrip;
 
 // The weights come in slabs of 64 lines by all the channels. A line is an output of a projection,
-// or a term of a sum. A slab is made of square panels, each swizzled as wgmma wants its B operand.
+// or a term of a sum. A slab is made of panels, each swizzled as wgmma wants its B operand.
 constexpr int kSlabLines = 64, kPanelRowBytes = 128, kPanelBytes = kSlabLines * kPanelRowBytes;
-constexpr int slab_bytes(int channels) { return channels / kSlabLines * kPanelBytes; }
+constexpr int slab_bytes(int channels, int value_bytes) {
+  return kSlabLines * channels * value_bytes;
+}
 
 constexpr int kMaxHeads = 8;   // the N of one mma
 constexpr int kMaxFactor = 4;  // of a transition
@@ -26,8 +28,10 @@ constexpr float kStoredMean = 0.25f;
 
 // The norms' parameters and the biases, as floats. Each starts at this multiple of the channels.
 // The projections' biases lie one after another. Attention's pair bias has its weight here too.
-enum Vector { kNorm = 0, kOutNorm = 2, kOutBias = 4, kBiases = 5, kPairBiasWeight = 9, kEnd = 13 };
-constexpr int vector_bytes(int channels) { return kEnd * channels * 4; }
+enum Vector { kNorm = 0, kOutNorm = 2, kOutBias = 4, kBiases = 5, kPairBiasWeight = 9 };
+constexpr int vector_bytes(int channels, int value_bytes) {
+  return channels * (kPairBiasWeight * 4 + kMaxHeads * value_bytes);
+}
 
 enum class Kernel {
   edges,
@@ -42,52 +46,68 @@ enum class Kernel {
   gradient_of_x,
 };
 
+// Values of 4 bytes are TF32, whose operands take twice the registers.
+constexpr bool has_kernel(Kernel kernel, int channels, int value_bytes) {
+  return value_bytes == 2 || (kernel <= Kernel::transition && channels <= 128);
+}
+
 // Whether a backward kernel has the registers to go on to the gradient of x.
 constexpr bool reaches_x(int channels) { return channels <= 128; }
 
+// The two operands of a weight's gradient: its outputs' gradients, and its inputs.
+enum Side { kOutputs, kInputs };
+
+// A block that sums part of such a gradient has a share of its own. No Hopper GPU has more SMs.
+constexpr int kShares = 144;
+
 struct Shape {
-  int groups;             // of four warps
-  int inbox_value_bytes;  // 0 if there is no inbox
+  int groups;       // of four warps, that take tiles
+  bool has_inbox;   // see inbox.cuh
+  bool has_adder;   // one more group; see tray_sm90.cuh
+  int added_lines;  // of the weights whose gradient it sums
   int most_slabs, stages;
   // In shared memory the slabs come first.
-  int vectors, barriers, inboxes;
+  int trays, vectors, barriers, inboxes;
   int threads, resident, shared_bytes;
 };
 
-constexpr int inbox_value_bytes(Features features, Kernel kernel, int channels) {
-  if (!features.has(kWgmma) && channels > 64) return 0;
-  if (channels == 256) return kernel == Kernel::transition_backward ? 0 : 2;
-#ifdef X_NARROW
-  return 2;
-#endif
-  // Room for floats would leave these two too little to keep their slabs.
-  return kernel == Kernel::edges || kernel == Kernel::gradient_of_x ? 2 : 4;
-}
-
-constexpr Shape shape_of(Features features, Kernel kernel, int channels) {
+constexpr Shape shape_of(Features features, Kernel kernel, int channels, int value_bytes) {
   // By channels, then by kernel: as many as leave each thread the registers that it needs.
   constexpr int kGroups[][10] = {
       {4, 4, 4, 4, 4, 4, 4, 4, 3, 4},
       {4, 3, 3, 3, 3, 2, 2, 3, 2, 3},
       {2, 2, 2, 2, 2, 2, 2, 2, 2, 2},
   };
+  constexpr int kTf32Groups[][5] = {{4, 3, 4, 3, 3}, {3, 2, 3, 2, 2}};
   // The most that each kernel multiplies by, in matrices of channels by channels.
   constexpr int kSquareWeights[] = {4, 2, 3, 2, 3 * kMaxFactor, 9, 3, 2, 5 * kMaxFactor, 8};
   constexpr int kHopperBytes = 227 << 10, kBarrierBytes = 512;
+  const bool is_hopper = features.has(kWgmma), is_tf32 = value_bytes == 4;
+  const bool needs_long_ring = channels == 256 && kernel == Kernel::transition_backward;
+
   Shape shape{};
-  shape.groups = kGroups[channels / 128][int(kernel)];
-  shape.inbox_value_bytes = inbox_value_bytes(features, kernel, channels);
-  const int inbox_bytes = shape.groups * kTileTokens * channels * shape.inbox_value_bytes;
-  const int ring_bytes = kHopperBytes - vector_bytes(channels) - kBarrierBytes - inbox_bytes;
-  shape.most_slabs = kSquareWeights[int(kernel)] * channels / kSlabLines;
-  shape.stages = features.has(kWgmma) ? ring_bytes / slab_bytes(channels) : 2;
-  if (shape.stages > shape.most_slabs) shape.stages = shape.most_slabs;
-  shape.vectors = shape.stages * slab_bytes(channels);
-  shape.barriers = shape.vectors + vector_bytes(channels);
-  shape.inboxes = shape.barriers + kBarrierBytes;
-  shape.threads = shape.groups * kWarpgroup;
+  shape.has_inbox = !is_tf32 && (is_hopper ? !needs_long_ring : channels == 64);
+  shape.has_adder = is_hopper && channels == 128 && kernel > Kernel::transition &&
+                    kernel != Kernel::transition_backward;
+  shape.added_lines = channels + (kernel == Kernel::gradient_of_x ? kMaxHeads : 0);
+  shape.groups = shape.has_adder ? 2
+                                 : (is_tf32 ? kTf32Groups[channels / 128]
+                                            : kGroups[channels / 128])[int(kernel)];
+  shape.threads = (shape.groups + shape.has_adder) * kWarpgroup;
   shape.resident = 1;
-  shape.shared_bytes = shape.inboxes + inbox_bytes;
+
+  const int line_bytes = shape.groups * kTileTokens * value_bytes;
+  const int inboxes = shape.has_inbox * channels * line_bytes;
+  const int trays = shape.has_adder * (channels + shape.added_lines) * line_bytes;
+  const int slab = slab_bytes(channels, value_bytes), vectors = vector_bytes(channels, value_bytes);
+  shape.most_slabs = kSquareWeights[int(kernel)] * channels / kSlabLines;
+  shape.stages = is_hopper ? (kHopperBytes - trays - vectors - kBarrierBytes - inboxes) / slab : 2;
+  if (shape.stages > shape.most_slabs) shape.stages = shape.most_slabs;
+  shape.trays = shape.stages * slab;
+  shape.vectors = shape.trays + trays;
+  shape.barriers = shape.vectors + vectors;
+  shape.inboxes = shape.barriers + kBarrierBytes;
+  shape.shared_bytes = shape.inboxes + inboxes;
   return shape;
 }
 
@@ -104,6 +124,7 @@ struct Params {
   Matrix planes, dplanes, projections, dprojections, attended, hidden, dhidden, standardised;
   Matrix dupdate;
   const float* shrinkage;
+  float* shares;  // [kShares, added_lines, channels]
 
   const char* slabs;  // in the order of their use
   const float* vectors;

@@ -16,24 +16,24 @@ __device__ __forceinline__ Raw<T> pair_bias_weight(const Tile<T, C, Which>& tile
 template <class T, int C>
 __device__ __forceinline__ void run(const Tile<T, C, Kernel::qkv>& tile) {
   const Params& p = tile.p;
-  Operand<C> y;
+  Operand<T, C> y;
   tile.normalise_x(y, [&] { tile.request_next(); });
   if (p.planes.data) {
     Fragment<8> bias = {};
 #pragma unroll
-    for (int j = 0; j < C / 8; j += 2) {
-      auto weight = pair_bias_weight(tile, j / 4 * 32);
-      const u32 left[4] = {y[j][0], y[j][1], y[j + 1][0], y[j + 1][1]};
-      ptx::mma_m16n8k16<T>(bias[0], left, weight.word(j % 4), weight.word(j % 4 + 1));
+    for (int j = 0; j < C / kChunk<T>; j += 2) {
+      auto weight = pair_bias_weight(tile, j * kChunk<T> / 32 * 32);
+      const int w = j % weight.kWords;
+      multiply_chunks<T>(bias[0], y + j, weight.word(w), weight.word(w + 1));
     }
-    Operand<8> pairs;
-    round_to_pairs<T, 8>(pairs, bias);
-    const int head = tile.strip.g;
-    tile.strip.write_transposed(tile.strip.plane(p.planes, head), pairs[0], head < p.heads);
+    tile.strip.write_few_planes(p.planes, bias, p.heads);
   }
-  tile.project_slabs(y, p.lines / 64, [&](Fragment<64>& values, int slab) {
-    tile.strip.template write<64>(p.projections, 64 * slab, values);
-  });
+#pragma unroll 1
+  for (int line = 0; line < p.lines; line += 64) {
+    Fragment<64> values;
+    tile.slabs.project(values, y), tile.slabs.finish(values);
+    tile.strip.template write<64>(p.projections, line, values);
+  }
 }
 
 // What attention gave, and x -> the result. Finding the gate here spares writing and reading it.
@@ -41,7 +41,7 @@ template <class T, int C>
 __device__ __forceinline__ void run(const Tile<T, C, Kernel::attended>& tile) {
   const Params& p = tile.p;
   const auto& inbox = tile.inbox;
-  Operand<C> y, gated;
+  Operand<T, C> y, gated;
   tile.normalise_x(y, [&] { inbox.request(p.attended); });
 #pragma unroll
   for (int line = 0; line < C; line += 64) {
@@ -55,9 +55,9 @@ __device__ __forceinline__ void run(const Tile<T, C, Kernel::attended>& tile) {
     tile.slabs.finish(gate);
     tile.template add_bias<64>(gate, (kBiases + 3) * C + line);
     for_each_value<64>([&](int j, int i) {
-      gate[j][i] = sigmoid(gate[j][i]) * widen_at<T>(gated + line / 8, j, i);
+      gate[j][i] = sigmoid<T>(gate[j][i]) * widen_at<T>(gated + line / kChunk<T>, j, i);
     });
-    round_to_pairs<T, 64>(gated + line / 8, gate);
+    round_to_pairs<T, 64>(gated + line / kChunk<T>, gate);
   }
 #pragma unroll 1
   for (int channel = 0; channel < C; channel += 64) {
@@ -75,38 +75,49 @@ template <class T, int C>
 __device__ __forceinline__ void run(const Tile<T, C, Kernel::attended_backward>& tile) {
   const Params& p = tile.p;
   const auto& inbox = tile.inbox;
-  Operand<C> y, dupdate;
+  constexpr bool kHasTray = Tile<T, C, Kernel::attended_backward>::kShape.has_adder;
+  Operand<T, C> y, dupdate;
   tile.normalise_x(y, [&] { inbox.request(p.dout); }, p.standardised);
   tile.strip.template prefetch<C>(p.attended, 0);
   tile.take_dupdate(dupdate);
   inbox.request(p.attended);
+  if constexpr (kHasTray) {
+    tile.tray().wait_until_empty();
+    tile.tray().template put<C>(kOutputs, 0, dupdate);
+  }
 #pragma unroll 1
   for (int line = 0; line < C; line += 64) {
-    Operand<64> attended;
+    Operand<T, 64> attended;
     Fragment<64> gate, gradient;
     tile.slabs.project(gate, y), tile.slabs.project(gradient, dupdate);
     if (line == 0) inbox.await();
     inbox.template take<64>(attended, p.attended, line);
-    tile.template request_next<64>(line);
+    tile.afresh().template request_next<64>(line);
     tile.slabs.finish(gate, gradient);
     tile.template add_bias<64>(gate, (kBiases + 3) * C + line);
+    const auto strip = tile.afresh().strip;
 #pragma unroll
     for (int part = 0; part < 8; part += 4) {
       Fragment<32> gated;
       for_each_value<32>([&](int j, int i) {
-        const float open = sigmoid(gate[part + j][i]);
+        const float open = sigmoid<T>(gate[part + j][i]);
         gated[j][i] = widen_at<T>(attended, part + j, i) * open;
         gate[part + j][i] = gradient[part + j][i] * gated[j][i] * (1.0f - open);
         gradient[part + j][i] *= open;
       });
-      tile.strip.template write<32>(p.hidden, line + 8 * part, gated);
-      tile.strip.template write<32>(p.dhidden, line + 8 * part, gradient + part);
-      tile.strip.template write<32>(p.dprojections, 3 * C + line + 8 * part, gate + part);
+      if constexpr (kHasTray) {
+        tile.tray().template put<32>(kInputs, line + 8 * part, gated);
+      } else {
+        strip.template write<32>(p.hidden, line + 8 * part, gated);
+      }
+      strip.template write<32>(p.dhidden, line + 8 * part, gradient + part);
+      strip.template write<32>(p.dprojections, 3 * C + line + 8 * part, gate + part);
     }
   }
+  if constexpr (kHasTray) tile.tray().hand_over();
 }
 
-// Adds the pair bias's share to the gradient of y, and copies its own to a matrix of eight columns.
+// Adds the pair bias's share to the gradient of y, and passes its own on for its weight's.
 template <class T, int C>
 __device__ __forceinline__ void add_pair_bias_gradient(
     const Tile<T, C, Kernel::gradient_of_x>& tile, Fragment<C>& gradient) {
@@ -121,7 +132,9 @@ __device__ __forceinline__ void add_pair_bias_gradient(
       if (head >= p.heads) continue;
       left[half] |= u32{strip.template at<T>(p.dbias, half)[head * p.dbias.channel].bits} << 16 * i;
     }
-    if (p.dhidden.data && strip.token(half) < p.tokens) {
+    if constexpr (Tile<T, C, Kernel::gradient_of_x>::kShape.has_adder) {
+      tile.tray().put_heads(half, strip.places[half].is_real ? left[half] : 0);
+    } else if (p.dhidden.data && strip.token(half) < p.tokens) {
       reinterpret_cast<u32*>(strip.line(p.dhidden, half))[strip.t] = left[half];
     }
   }
@@ -132,22 +145,40 @@ __device__ __forceinline__ void add_pair_bias_gradient(
 }
 
 // The projections' gradients -> x's. The other layers end with this too, at their widest.
+// An adder takes the gate's columns and the pair bias's.
 template <class T, int C>
 __device__ __forceinline__ void run(const Tile<T, C, Kernel::gradient_of_x>& tile) {
   const Params& p = tile.p;
   const auto& inbox = tile.inbox;
+  constexpr bool kHasTray = Tile<T, C, Kernel::gradient_of_x>::kShape.has_adder;
   const int columns = p.slab_count * kSlabLines;
-  const auto x = tile.standardised_x([&] {
+  const auto request_first = [&] {
 #pragma unroll
     for (int column = 0; column < C; column += 64) {
       column < columns ? inbox.template request<64>(p.dprojections, column)
                        : inbox.template request<64>(p.dout, column);
     }
-  });
+  };
+  Standardised<T, C> x;
+  if constexpr (kHasTray) {
+    tile.standardise_x(x.reciprocals, request_first,
+                       [&](Values values) { tile.tray().start(values); });
+  } else {
+    x = tile.standardised_x(request_first);
+  }
   Fragment<C> gradient = {};
   if (p.dbias.data) add_pair_bias_gradient(tile, gradient);
-  tile.accumulate_columns(gradient, p.dprojections, 0, columns,
-                          [&](int channel) { inbox.template request<64>(p.dout, channel); });
+  const auto request_dout = [&](int channel) { inbox.template request<64>(p.dout, channel); };
+  if constexpr (kHasTray) {
+    tile.accumulate_columns(gradient, p.dprojections, 0, columns, request_dout,
+                            [&](int column, Pairs terms) {
+                              if (column >= 3 * C)
+                                tile.tray().put_real(column - 3 * C, terms, tile.strip);
+                            });
+    tile.tray().hand_over(), tile.tray().take_back(x);
+  } else {
+    tile.accumulate_columns(gradient, p.dprojections, 0, columns, request_dout);
+  }
   tile.afresh().finish_backward(gradient, x);
 }
 

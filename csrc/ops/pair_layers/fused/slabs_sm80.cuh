@@ -8,8 +8,8 @@ namespace evo::fused_layers {
 // The whole block copies the next slab while it multiplies by this one.
 template <class T, int Channels, Kernel Which>
 class Slabs {
-  static constexpr int kThreads = shape_of(kFeatures, Which, Channels).threads;
-  static constexpr int kBytes = slab_bytes(Channels);
+  static constexpr int kThreads = shape_of(kFeatures, Which, Channels, sizeof(T)).threads;
+  static constexpr int kBytes = slab_bytes(Channels, sizeof(T));
 
  public:
   // Ends with a barrier for the whole block.
@@ -19,24 +19,25 @@ class Slabs {
     __syncthreads();
   }
 
-  __device__ __forceinline__ void project(Fragment<kSlabLines>& c, Operand<Channels>& a) {
+  __device__ __forceinline__ void project(Fragment<kSlabLines>& c, Operand<T, Channels>& a) {
     const char* slab = acquire();
     clear(c);
 #pragma unroll
-    for (int panel = 0; panel < Channels / 64; ++panel) {
+    for (int panel = 0; panel < kBytes / kPanelBytes; ++panel) {
       multiply(c, a + 8 * panel, slab + panel * kPanelBytes);
     }
   }
 
-  __device__ __forceinline__ void accumulate(Fragment<Channels>& c, Operand<kSlabLines>& a) {
+  __device__ __forceinline__ void accumulate(Fragment<Channels>& c, Operand<T, kSlabLines>& a) {
     const char* slab = acquire();
 #pragma unroll
-    for (int panel = 0; panel < Channels / 64; ++panel) {
-      multiply(c + 8 * panel, a, slab + panel * kPanelBytes);
+    for (int panel = 0; panel < kBytes / kPanelBytes; ++panel) {
+      multiply(c + panel % (Channels / 64) * 8, a + panel / (Channels / 64) * 8,
+               slab + panel * kPanelBytes);
     }
   }
 
-  template <int Running = 0, class... Results>
+  template <class... Results>
   __device__ __forceinline__ void finish(Results&...) {}
 
   __device__ __forceinline__ void skip() { acquire(); }
@@ -71,14 +72,13 @@ class Slabs {
     const char* own = panel + (lane % 8 + lane / 16 * 8) * kPanelRowBytes;
 #pragma unroll
     for (int k = 0; k < 8; k += 2) {
-      const u32 left[4] = {a[k][0], a[k][1], a[k + 1][0], a[k + 1][1]};
 #pragma unroll
       for (int j = 0; j < 8; j += 2) {
         u32 right[4];
         ptx::load_matrices(right,
                            own + 8 * j * kPanelRowBytes + 16 * ((k + lane / 8 % 2) ^ lane % 8));
-        ptx::mma_m16n8k16<T>(c[j], left, right[0], right[1]);
-        ptx::mma_m16n8k16<T>(c[j + 1], left, right[2], right[3]);
+        multiply_chunks<T>(c[j], a + k, right[0], right[1]);
+        multiply_chunks<T>(c[j + 1], a + k, right[2], right[3]);
       }
     }
   }

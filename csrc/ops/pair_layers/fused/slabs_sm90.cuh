@@ -8,13 +8,18 @@
 namespace evo::fused_layers {
 
 // Slabs that all fit are loaded once. Otherwise they go round a ring, which the first warp
-// refills half a turn ahead of itself, so the warpgroups can drift half a turn apart.
+// refills ahead of itself. In a long ring that is by half a turn, so the warpgroups can drift half
+// a turn apart.
 template <class T, int Channels, Kernel Which>
 class Slabs {
-  static constexpr Shape kShape = shape_of(kFeatures, Which, Channels);
-  static constexpr int kStages = kShape.stages, kBytes = slab_bytes(Channels);
+  static constexpr Shape kShape = shape_of(kFeatures, Which, Channels, sizeof(T));
+  static constexpr int kStages = kShape.stages, kBytes = slab_bytes(Channels, sizeof(T));
   static constexpr bool kIsResident = kShape.most_slabs <= kStages;
-  static_assert(kStages * kStageBarrierBytes <= kShape.inboxes - kShape.barriers);
+  // A short ring is refilled as far ahead as the products that a warp leaves unfinished allow.
+  static constexpr int kUnfinished =
+      Which == Kernel::attended_backward || Which == Kernel::transition_backward ? 2 : 1;
+  static constexpr int kLead = kStages <= 5 ? kStages - kUnfinished : kStages / 2;
+  static_assert((kStages + kShape.groups) * kStageBarrierBytes <= kShape.inboxes - kShape.barriers);
   // Refilling while the products run takes a register that this kernel lacks.
   static constexpr bool kRefillsFirst = Channels == 256 && Which == Kernel::transition;
 
@@ -26,51 +31,50 @@ class Slabs {
     if (threadIdx.x < kStages) {
       const Pipeline<kStages> own{barriers, threadIdx.x};
       own.full_barrier().init(1);
-      own.empty_barrier().init(kShape.threads / 32);
+      own.empty_barrier().init(kShape.groups * 4);
     }
     ptx::fence_async_proxy();
     __syncthreads();
     unloaded = kIsResident ? p.slab_count : passes * p.slab_count;
     if (is_loader) {
 #pragma unroll 1
-      for (int i = 0; i < (kIsResident ? kStages : kStages / 2); ++i) refill();
+      for (int i = 0; i < (kIsResident ? kStages : kLead); ++i) refill();
     }
   }
 
-  __device__ __forceinline__ void project(Fragment<kSlabLines>& c, Operand<Channels>& a) {
+  __device__ __forceinline__ void project(Fragment<kSlabLines>& c, Operand<T, Channels>& a) {
     const u32 slab = acquire();
     ptx::pin(a);
     issue_wgmmas([&] {
       ptx::wgmma_registers_nt<T, kSlabLines, false>(c, a, descriptor(slab, 0, 0));
 #pragma unroll
-      for (int k = 16; k < Channels; k += 16) {
-        const u64 b = descriptor(slab, k / 64, k % 64);
-        ptx::wgmma_registers_nt<T, kSlabLines, true>(c, a + k / 8, b);
+      for (int k = 2; k < Channels / kChunk<T>; k += 2) {
+        ptx::wgmma_registers_nt<T, kSlabLines, true>(c, a + k, descriptor(slab, k / 8, k % 8));
       }
     });
     move_on();
   }
 
-  __device__ __forceinline__ void accumulate(Fragment<Channels>& c, Operand<kSlabLines>& a) {
+  __device__ __forceinline__ void accumulate(Fragment<Channels>& c, Operand<T, kSlabLines>& a) {
     constexpr int kColumns = Channels == 64 ? 64 : 128;
     const u32 slab = acquire();
     ptx::pin(a), ptx::pin(c);
     issue_wgmmas([&] {
 #pragma unroll
-      for (int k = 0; k < kSlabLines; k += 16) {
+      for (int k = 0; k < kSlabLines / kChunk<T>; k += 2) {
 #pragma unroll
         for (int column = 0; column < Channels; column += kColumns) {
-          const u64 b = descriptor(slab, column / 64, k);
-          ptx::wgmma_registers_nt<T, kColumns, true>(c + column / 8, a + k / 8, b);
+          const u64 b = descriptor(slab, (k / 8 * Channels + column) / 64, k % 8);
+          ptx::wgmma_registers_nt<T, kColumns, true>(c + column / 8, a + k, b);
         }
       }
     });
     move_on();
   }
 
-  template <int Running = 0, class... Results>
+  template <class... Results>
   __device__ __forceinline__ void finish(Results&... results) {
-    ptx::wgmma_wait<Running>();
+    ptx::wgmma_wait<0>();
     ((ptx::pin(results), release()), ...);
   }
 
@@ -119,8 +123,8 @@ class Slabs {
     if constexpr (!kIsResident) releases.release(), releases.advance();
   }
 
-  static __device__ __forceinline__ u64 descriptor(u32 slab, int panel, int k) {
-    return ptx::matrix_descriptor<kPanelRowBytes>(slab + (panel * kPanelBytes + 2 * k) / 16);
+  static __device__ __forceinline__ u64 descriptor(u32 slab, int panel, int chunk) {
+    return ptx::matrix_descriptor<kPanelRowBytes>(slab + panel * kPanelBytes / 16 + chunk);
   }
 };
 

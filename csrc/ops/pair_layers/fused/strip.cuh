@@ -1,54 +1,15 @@
 // Moves a warp's 16 tokens between global memory and fragments.
-//
-// A product does not care in which order its terms or its outputs come, as long as the weights are
-// packed to match. So they come in the order that gives each lane eight adjacent channels of a
-// token, and four adjacent tokens of a plane.
 #pragma once
 
-#include "device/fragment.cuh"
 #include "device/ptx/sm75.cuh"
 #include "ops/pair_layers/access.cuh"
+#include "ops/pair_layers/fused/operand.cuh"
 #include "ops/pair_layers/fused/params.h"
 
 namespace evo::fused_layers {
 
 using pair_layers::load;
 using pair_layers::Raw;
-using pair_layers::store;
-
-// A fragment that is rounded to 16 bits, indexed [j][half].
-template <int Width>
-using Operand = u32[Width / 8][2];
-
-// Some column groups of a fragment or of an operand.
-using Values = float (*)[4];
-using Pairs = u32 (*)[2];
-
-// The channel that a fragment's column holds.
-__device__ __forceinline__ int channel_of(int column) {
-  return (column & ~30) | (column & 6) << 2 | (column & 24) >> 2;
-}
-
-template <class T, int Width>
-__device__ __forceinline__ void round_to_pairs(Pairs pairs, const float (*values)[4],
-                                               float addend = -0.0f) {
-#pragma unroll
-  for (int n = 0; n < Width / 4; ++n) {
-    const float* two = values[n / 2] + n % 2 * 2;
-    pairs[n / 2][n % 2] = ptx::round_pair<T>(two[0] + addend, two[1] + addend);
-  }
-}
-
-template <class T>
-__device__ __forceinline__ float widen_at(const u32 (*pairs)[2], int j, int i) {
-  return widen_half<T>(pairs[j][i / 2], i % 2);
-}
-
-template <class T, int Width>
-__device__ __forceinline__ void widen_all(Values values, const u32 (*pairs)[2]) {
-#pragma unroll
-  for (int n = 0; n < Width / 2; ++n) values[n / 4][n % 4] = widen_at<T>(pairs, n / 4, n % 4);
-}
 
 template <class T>
 struct Strip {
@@ -56,8 +17,9 @@ struct Strip {
   int first;  // token
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
 
+  // In the order that puts a lane's share of a plane side by side.
   __device__ __forceinline__ int token(int half) const {
-    return first + g / 2 * 4 + 2 * half + g % 2;
+    return first + (kIsTf32<T> ? 2 * g + half : g / 2 * 4 + 2 * half + g % 2);
   }
 
   // A token that is not real reads a real one, so that no load needs a predicate.
@@ -142,7 +104,7 @@ struct Strip {
     for (int n = 0; n < Width / 16; ++n) {
       auto raw = load<T>(line(matrix, n % 2) + column + 8 * t, n / 2 * 32);
 #pragma unroll
-      for (int w = 0; w < 4; ++w) pairs[n / 2 * 4 + w][n % 2] = raw.word(w);
+      for (int w = 0; w < raw.kWords; ++w) pairs[n / 2 * raw.kWords + w][n % 2] = raw.word(w);
     }
   }
 
@@ -163,59 +125,79 @@ struct Strip {
                                         float addend = -0.0f) const {
 #pragma unroll
     for (int part = 0; part < Width; part += 32) {
-      Operand<32> pairs;
-      round_to_pairs<T, 32>(pairs, values + part / 8, addend);
-      write<32>(matrix, column + part, pairs);
+      if constexpr (kIsTf32<T>) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          write_eight(token(half) < p.tokens, line(matrix, half) + column + part, values + part / 8,
+                      half);
+        }
+      } else {
+        Operand<T, 32> pairs;
+        round_to_pairs<T, 32>(pairs, values + part / 8, addend);
+        write<32>(matrix, column + part, pairs);
+      }
     }
   }
 
   template <int Width>
   __device__ __forceinline__ void prefetch(const Matrix& matrix, int column) const {
-    prefetch_sectors<2 * Width>(line(matrix, 0) + column);
-    prefetch_sectors<2 * Width>(line(matrix, 1) + column);
+    prefetch_sectors<sizeof(T) * Width>(line(matrix, 0) + column);
+    prefetch_sectors<sizeof(T) * Width>(line(matrix, 1) + column);
   }
 
   __device__ __forceinline__ T* line(const Matrix& matrix, int half) const {
     return static_cast<T*>(matrix.data) + min(token(half), p.tokens - 1) * matrix.pitch;
   }
 
-  // ---- Planes, which hold a whole number of strips
+  // ---- Planes, which hold a whole number of strips. A lane moves 8 bytes of a plane at a time:
+  // two tokens of its own in TF32, and otherwise four, which the warp transposes.
 
   template <int Width>
-  __device__ __forceinline__ void load_planes(uint2 (&raw)[Width / 8], const Matrix& planes,
+  __device__ __forceinline__ void load_planes(uint2 (&raw)[Width / kChunk<T>], const Matrix& planes,
                                               int channel) const {
-    const T* own = plane(planes, channel + channel_of(g)) + 4 * t;
+    const T* own = own_tokens(planes, channel + own_plane());
 #pragma unroll
-    for (int j = 0; j < Width / 8; ++j) {
-      raw[j] = *reinterpret_cast<const uint2*>(own + channel_of(8 * j) * planes.pitch);
+    for (int j = 0; j < Width / kChunk<T>; ++j) {
+      raw[j] = *reinterpret_cast<const uint2*>(own + plane_of_chunk(j) * planes.pitch);
     }
   }
 
-  template <int J>
-  static __device__ __forceinline__ void transpose(Values values, const uint2 (&raw)[J]) {
+  template <int Chunks>
+  static __device__ __forceinline__ void widen_planes(Values values, const uint2 (&raw)[Chunks]) {
+    u32 pairs[Chunks][2];
 #pragma unroll
-    for (int j = 0; j < J; ++j) {
-      const u32 pairs[1][2] = {{ptx::transpose_matrix(raw[j].x), ptx::transpose_matrix(raw[j].y)}};
-      widen_all<T, 8>(values + j, pairs);
-    }
+    for (int j = 0; j < Chunks; ++j)
+      pairs[j][0] = exchange(raw[j].x), pairs[j][1] = exchange(raw[j].y);
+    widen_all<T, Chunks * kChunk<T>>(values, pairs);
   }
 
   // Only the first `count`, which is a multiple of 8.
   template <int Width>
   __device__ __forceinline__ void write_planes(const Matrix& planes, int channel, Pairs pairs,
                                                int count = Width) const {
-    T* const own = plane(planes, channel + channel_of(g));
-    const bool is_wanted = count == Width || channel_of(g) < count;
+    T* const own = own_tokens(planes, channel + own_plane());
+    const bool is_wanted = count == Width || own_plane() < count;
 #pragma unroll
-    for (int j = 0; j < Width / 8; ++j) {
-      write_transposed(own + channel_of(8 * j) * planes.pitch, pairs[j], is_wanted);
+    for (int j = 0; j < Width / kChunk<T>; ++j) {
+      write_chunk(own + plane_of_chunk(j) * planes.pitch, pairs[j], is_wanted);
     }
   }
 
-  __device__ __forceinline__ void write_transposed(T* line, const u32 (&pairs)[2],
-                                                   bool is_wanted) const {
-    const u32 words[2] = {ptx::transpose_matrix(pairs[0]), ptx::transpose_matrix(pairs[1])};
-    ptx::store_if(is_wanted && first < p.tokens, line + 4 * t, words);
+  // The first `count` of eight columns that are in their natural order.
+  __device__ __forceinline__ void write_few_planes(const Matrix& planes, const Fragment<8>& values,
+                                                   int count) const {
+    if constexpr (kIsTf32<T>) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        write_chunk(own_tokens(planes, 2 * t + i),
+                    {__float_as_uint(values[0][i]), __float_as_uint(values[0][2 + i])},
+                    2 * t + i < count);
+      }
+    } else {
+      Operand<T, 8> pairs;
+      round_to_pairs<T, 8>(pairs, values);
+      write_chunk(own_tokens(planes, g), pairs[0], g < count);
+    }
   }
 
   template <int Width>
@@ -232,38 +214,57 @@ struct Strip {
   }
 
  private:
+  __device__ __forceinline__ T* own_tokens(const Matrix& planes, int channel) const {
+    return plane(planes, channel) + (kIsTf32<T> ? 2 * g : 4 * t);
+  }
+
+  // The plane that a lane moves for an operand's chunk is the sum of these two.
+  __device__ __forceinline__ int own_plane() const { return channel_of(kIsTf32<T> ? 2 * t : g); }
+  static __device__ __forceinline__ int plane_of_chunk(int j) {
+    return channel_of(kIsTf32<T> ? j / 2 * 8 + j % 2 : 8 * j);
+  }
+
+  static __device__ __forceinline__ u32 exchange(u32 word) {
+    return kIsTf32<T> ? word : ptx::transpose_matrix(word);
+  }
+
+  __device__ __forceinline__ void write_chunk(T* destination, const u32 (&chunk)[2],
+                                              bool is_wanted) const {
+    const u32 words[2] = {exchange(chunk[0]), exchange(chunk[1])};
+    ptx::store_if(is_wanted && first < p.tokens, destination, words);
+  }
+
   template <class Element, int Width>
   __device__ __forceinline__ void write_as(const Stream& stream, int channel, Values values) const {
 #pragma unroll
     for (int n = 0; n < Width / 16; ++n) {
       const int j = n / 2 * 4, half = n % 2;
-      Element* const own = at<Element>(stream, half) + channel + 8 * t + 8 * j;
-      const auto value = [&](int e) { return values[j + e / 2][2 * half + e % 2]; };
-#ifdef X_PAIRS
-      if constexpr (is_same<Element, float>) {
-        const bool odd = t % 2;
-        u32 a[4], b[4];
+      write_eight(places[half].is_real, at<Element>(stream, half) + channel + 8 * j, values + j,
+                  half);
+    }
+  }
+
+  // The lane's share of 32 channels of one token.
+  template <class Element>
+  __device__ __forceinline__ void write_eight(bool is_wanted, Element* start, Values values,
+                                              int half) const {
+    const auto value = [&](int e) { return values[e / 2][2 * half + e % 2]; };
+    u32 words[8 / kChunk<Element>][4];
+    if constexpr (is_same<Element, float>) {
+      // Neighbours trade four floats, so that each instruction stores whole sectors.
+      const bool is_odd = t % 2;
 #pragma unroll
-        for (int w = 0; w < 4; ++w) {
-          const u32 low = __float_as_uint(value(w)), high = __float_as_uint(value(4 + w));
-          const u32 got = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
-          a[w] = odd ? got : low, b[w] = odd ? high : got;
-        }
-        ptx::store_if(places[half].is_real, own - 4 * odd, a);
-        ptx::store_if(places[half].is_real, own - 4 * odd + 8, b);
-        continue;
+      for (int w = 0; w < 4; ++w) {
+        const u32 low = __float_as_uint(value(w)), high = __float_as_uint(value(4 + w));
+        const u32 traded = __shfl_xor_sync(kAllLanes, is_odd ? low : high, 1);
+        words[0][w] = is_odd ? traded : low, words[1][w] = is_odd ? high : traded;
       }
-#endif
+      ptx::store_if(is_wanted, start + 8 * t - 4 * is_odd, words[0]);
+      ptx::store_if(is_wanted, start + 8 * t - 4 * is_odd + 8, words[1]);
+    } else {
 #pragma unroll
-      for (int e = 0; e < 8; e += 16 / sizeof(Element)) {
-        u32 words[4];
-#pragma unroll
-        for (int w = 0; w < 4; ++w) {
-          words[w] = is_same<Element, float> ? __float_as_uint(value(e + w))
-                                             : ptx::round_pair<T>(value(2 * w), value(2 * w + 1));
-        }
-        ptx::store_if(places[half].is_real, own + e, words);
-      }
+      for (int w = 0; w < 4; ++w) words[0][w] = ptx::round_pair<T>(value(2 * w), value(2 * w + 1));
+      ptx::store_if(is_wanted, start + 8 * t, words[0]);
     }
   }
 

@@ -7,40 +7,38 @@
 //   accumulate(c, a)   starts c += a slab, for a fragment c of all the channels
 //   skip()             in a warp that has no tokens
 //
-// finish<n>(c...) waits for the oldest products, whose results it names, while n more may run on.
-// No more than two may be unfinished.
+// finish(c...) waits for the products, and names each one's result. Only the kernels that
+// slabs_sm90.cuh names may leave two unfinished.
 #pragma once
 
 #include "ops/pair_layers/fused/inbox.cuh"
+#include "ops/pair_layers/fused/norm.cuh"
 #ifdef EVO_WGMMA_SLABS
 #include "ops/pair_layers/fused/slabs_sm90.cuh"
+#include "ops/pair_layers/fused/tray_sm90.cuh"
 #else
 #include "ops/pair_layers/fused/slabs_sm80.cuh"
 #endif
 
 namespace evo::fused_layers {
 
-// One special function, where an exponential and a reciprocal are two. The result is within 1e-5,
-// and down to a gate of -13 relatively closer than if the gate were rounded to bfloat16.
-__device__ __forceinline__ float sigmoid(float x, float factor = 1.0f) {
-  return fmaf(ptx::tanh(0.5f * x), 0.5f * factor, 0.5f * factor);
-}
+// Only Hopper has one.
+template <class T, int C, Kernel Which>
+struct Tray;
 
-// Calls step(j, i) for each of a lane's values in a fragment.
-template <int Width, class Step>
-__device__ __forceinline__ void for_each_value(Step step) {
-#pragma unroll
-  for (int n = 0; n < Width / 2; ++n) step(n / 4, n % 4);
-}
+struct Ignore {
+  __device__ __forceinline__ void operator()(int, Pairs) const {}
+};
 
 // One warp's part of a tile.
 template <class T, int C, Kernel Which>
 struct Tile {
-  static constexpr Shape kShape = shape_of(kFeatures, Which, C);
+  static constexpr Shape kShape = shape_of(kFeatures, Which, C, sizeof(T));
 
   const Params& p;
   Slabs<T, C, Which>& slabs;
   int warp, index;
+  u32 phase;  // the parity of the block's turn
   Inbox<T, C, Which> inbox = inbox_of(p, warp, index);
   Strip<T> strip = inbox.strip;
 
@@ -55,17 +53,23 @@ struct Tile {
     const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
     const int tiles = ceil_div(p.tokens, kTileTokens), step = gridDim.x * kShape.groups;
     ptx::wait_for_previous_kernel();
-    request_first<C>(inbox_of(p, warp, blockIdx.x + warp / 4 * gridDim.x), 0);
+    const bool is_adder = kShape.has_adder && warp / 4 == kShape.groups;
+    if (!is_adder) request_first<C>(inbox_of(p, warp, blockIdx.x + warp / 4 * gridDim.x), 0);
+    if constexpr (kShape.has_adder) Tray<T, C, Which>::init_barriers();
 #pragma unroll 1
-    for (int i = threadIdx.x; i < vector_bytes(C) / 16; i += kShape.threads) {
+    for (int i = threadIdx.x; i < vector_bytes(C, sizeof(T)) / 16; i += kShape.threads) {
       reinterpret_cast<float4*>(vectors())[i] = reinterpret_cast<const float4*>(p.vectors)[i];
     }
     Slabs<T, C, Which> slabs(p, ceil_div<int>(tiles - blockIdx.x, step));
+    if constexpr (kShape.has_adder) {
+      if (is_adder) return Tray<T, C, Which>::add_up(p, tiles);
+    }
+    u32 phase = 0;
 #pragma unroll 1
-    for (int first = blockIdx.x; first < tiles; first += step) {
+    for (int first = blockIdx.x; first < tiles; first += step, phase ^= 1) {
       const int own = first + warp / 4 * gridDim.x;
       if (own < tiles) {
-        body(Tile{p, slabs, warp, own});
+        body(Tile{p, slabs, warp, own, phase});
       } else {
 #pragma unroll 1
         for (int i = 0; i < p.slab_count; ++i) slabs.skip();
@@ -77,8 +81,10 @@ struct Tile {
   // The same tile. The compiler cannot see that, so it finds the addresses again and does not keep
   // them in registers.
   __device__ __forceinline__ Tile afresh() const {
-    return {p, slabs, warp, __shfl_sync(kAllLanes, index, 0)};
+    return {p, slabs, warp, __shfl_sync(kAllLanes, index, 0), phase};
   }
+
+  __device__ __forceinline__ Tray<T, C, Which> tray() const { return {warp, phase}; }
 
   __device__ __forceinline__ Inbox<T, C, Which> next() const {
     return inbox_of(p, warp, index + gridDim.x * kShape.groups);
@@ -91,35 +97,8 @@ struct Tile {
 
   // ---- Norms
 
-  // Turns values into (values - mean) * scale / deviation, and gives 1 / deviation.
-  static __device__ __forceinline__ void standardise(Fragment<C>& x, float (&reciprocals)[2],
-                                                     float eps, float scale = 1.0f) {
-    // The sums are taken about one of the token's own values. That lies within sqrt(C) deviations
-    // of the mean, however far off centre the token is, so the variance keeps 16 bits.
-    const int quad = threadIdx.x % 32 / 4 * 4;
-    const float pivots[2] = {__shfl_sync(kAllLanes, x[0][0], quad),
-                             __shfl_sync(kAllLanes, x[0][2], quad)};
-    float sums[2] = {}, squares[2] = {};
-    for_each_value<C>([&](int j, int i) {
-      x[j][i] -= pivots[i / 2];
-      sums[i / 2] += x[j][i];
-      squares[i / 2] = fmaf(x[j][i], x[j][i], squares[i / 2]);
-    });
-    mean_over_channels(sums), mean_over_channels(squares);
-    float factors[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float variance = fmaxf(squares[half] - sums[half] * sums[half], 0.0f);
-      reciprocals[half] = rsqrtf(variance * scale * scale + eps);
-      factors[half] = reciprocals[half] * scale;
-    }
-    for_each_value<C>([&](int j, int i) {
-      x[j][i] = fmaf(x[j][i], factors[i / 2], -sums[i / 2] * factors[i / 2]);
-    });
-  }
-
   // Applies a norm's weight and bias.
-  __device__ __forceinline__ void to_operand(Operand<C>& y, Fragment<C>& x, Vector norm) const {
+  __device__ __forceinline__ void to_operand(Operand<T, C>& y, Fragment<C>& x, Vector norm) const {
 #pragma unroll
     for (int part = 0; part < C; part += 32) {
       const auto weight = own_eight(norm * C + part), bias = own_eight((norm + 1) * C + part);
@@ -127,58 +106,48 @@ struct Tile {
       for_each_value<32>([&](int j, int i) {
         own[j][i] = fmaf(own[j][i], weight[2 * j + i % 2], bias[2 * j + i % 2]);
       });
-      round_to_pairs<T, 32>(y + part / 8, own);
+      round_to_pairs<T, 32>(y + part / kChunk<T>, own);
     }
   }
 
-  // `request()` may refill the inbox. `copy` gets the standardised tokens, for weights' gradients.
+  // request() may refill the inbox, and keep(x) is given the standardised tokens.
+  template <class Request, class Keep>
+  __device__ __forceinline__ void standardise_x(float (&reciprocals)[2], Request request,
+                                                Keep keep) const {
+    Fragment<C> x;
+    inbox.await();
+    inbox.take(x, p.x);
+    request();
+    standardise<C>(x, reciprocals, p.eps);
+    keep(x);
+  }
+
+  // `copy` gets the standardised tokens, for the weights' gradients.
   template <class Request>
-  __device__ __forceinline__ void normalise_x(Operand<C>& y, Request request,
+  __device__ __forceinline__ void normalise_x(Operand<T, C>& y, Request request,
                                               const Matrix& copy = {}) const {
-    Fragment<C> x;
     float reciprocals[2];
-    take_x(x, request);
-    standardise(x, reciprocals, p.eps);
-    if (copy.data) strip.template write<C>(copy, 0, x, kStoredMean);
-    to_operand(y, x, kNorm);
+    standardise_x(reciprocals, request, [&](Fragment<C>& x) {
+      if (copy.data) strip.template write<C>(copy, 0, x, kStoredMean);
+      to_operand(y, x, kNorm);
+    });
   }
 
-  // What a norm's backward pass needs of its input.
-  struct Standardised {
-    Operand<C> values;
-    float reciprocals[2];
-
-    // The gradient loses its parts along the two directions that the norm removes.
-    __device__ __forceinline__ void pass_back(Fragment<C>& gradient) const {
-      float along_ones[2] = {}, along_x[2] = {};
-      for_each_value<C>([&](int j, int i) {
-        along_ones[i / 2] += gradient[j][i];
-        along_x[i / 2] = fmaf(gradient[j][i], widen_at<T>(values, j, i), along_x[i / 2]);
-      });
-      mean_over_channels(along_ones), mean_over_channels(along_x);
-      for_each_value<C>([&](int j, int i) {
-        const float removed = fmaf(widen_at<T>(values, j, i), along_x[i / 2], along_ones[i / 2]);
-        gradient[j][i] = (gradient[j][i] - removed) * reciprocals[i / 2];
-      });
-    }
-  };
-
+  // For the end of a backward pass. The multiplication's weights' gradients take it too, as planes.
   template <class Request>
-  __device__ __forceinline__ Standardised standardised_x(Request request) const {
-    Fragment<C> x;
-    Standardised found;
-    take_x(x, request);
-    standardise(x, found.reciprocals, p.eps);
-    // The multiplication's weights' gradients take this as planes, in the place of its dplanes.
-    if (Which != Kernel::transition_backward && p.planes.data) {
+  __device__ __forceinline__ Standardised<T, C> standardised_x(Request request) const {
+    Standardised<T, C> found;
+    standardise_x(found.reciprocals, request, [&](Values x) {
+      if (Which != Kernel::transition_backward && p.planes.data) {
 #pragma unroll
-      for (int channel = 0; channel < C; channel += 32) {
-        Operand<32> pairs;
-        round_to_pairs<T, 32>(pairs, x + channel / 8, kStoredMean);
-        strip.template write_planes<32>(p.planes, channel, pairs);
+        for (int channel = 0; channel < C; channel += 32) {
+          Operand<T, 32> pairs;
+          round_to_pairs<T, 32>(pairs, x + channel / 8, kStoredMean);
+          strip.template write_planes<32>(p.planes, channel, pairs);
+        }
       }
-    }
-    round_to_pairs<T, C>(found.values, x);
+      round_to_pairs<T, C>(found.values, x);
+    });
     return found;
   }
 
@@ -201,32 +170,16 @@ struct Tile {
     add_bias<32>(both + 4, kBiases * C + width + line);
   }
 
-  // Calls use(values, n) with each of `count` slabs' projections. The tensor cores work on every
-  // second one during the use of the first.
-  template <class Use>
-  __device__ __forceinline__ void project_slabs(Operand<C>& y, int count, Use use) const {
-    Fragment<64> first, second;
-#pragma unroll 1
-    for (int n = 1; n < count; n += 2) {
-      slabs.project(first, y), slabs.project(second, y);
-      slabs.template finish<1>(first);
-      use(first, n - 1);
-      slabs.finish(second);
-      use(second, n);
-    }
-    if (count % 2 == 0) return;
-    slabs.project(first, y), slabs.finish(first);
-    use(first, count - 1);
-  }
-
   // Adds the product of the next slabs with some columns of a matrix, whose first are in the inbox.
-  // request(channel) refills each 64 channels of it after those.
-  template <class Request>
+  // request(channel) refills each 64 channels of it after those, and keep(column, terms) is given
+  // each 64 columns.
+  template <class Request, class Keep = Ignore>
   __device__ __forceinline__ void accumulate_columns(Fragment<C>& sum, const Matrix& matrix,
-                                                     int first, int end, Request request) const {
+                                                     int first, int end, Request request,
+                                                     Keep keep = {}) const {
 #pragma unroll 1
     for (int column = first; column < end; column += 64) {
-      Operand<64> terms;
+      Operand<T, 64> terms;
       if (column % C == 0) inbox.await();
       inbox.template take<64>(terms, matrix, column);
       if (column + C < end) {
@@ -234,7 +187,9 @@ struct Tile {
       } else {
         request(u32(column) % C);
       }
-      slabs.accumulate(sum, terms), slabs.finish(sum);
+      slabs.accumulate(sum, terms);
+      keep(column, terms);
+      slabs.finish(sum);
     }
   }
 
@@ -244,13 +199,12 @@ struct Tile {
   using Held = typename Inbox<T, C, Which>::template Held<Width>;
 
   // Takes some channels of the residual out of the inbox, and gives their place to the next tile.
-  // Floats would take too many registers, and give theirs up only when they are added.
   template <int Width = C>
   __device__ __forceinline__ Held<Width> hold_residual(const Stream& residual,
                                                        int channel = 0) const {
     if (channel == 0) inbox.await();
     const auto held = inbox.template hold<Width>(channel);
-    if (!inbox.has_floats(residual)) request_next<Width>(channel);
+    request_next<Width>(channel);
     return held;
   }
 
@@ -272,7 +226,7 @@ struct Tile {
         [&](int j, int i) { dupdate[j][i] = is_real[i / 2] ? dupdate[j][i] : 0.0f; });
   }
 
-  __device__ __forceinline__ void take_dupdate(Operand<C>& dupdate) const {
+  __device__ __forceinline__ void take_dupdate(Operand<T, C>& dupdate) const {
 #pragma unroll
     for (int channel = 0; channel < C; channel += 64) {
       Fragment<64> part;
@@ -284,7 +238,7 @@ struct Tile {
 
   // The slabs have already applied the norm's weight to `gradient`. dout has been requested.
   __device__ __forceinline__ void finish_backward(Fragment<C>& gradient,
-                                                  const Standardised& x) const {
+                                                  const Standardised<T, C>& x) const {
     x.pass_back(gradient);
     const auto dout = hold_residual(p.dout);
 #pragma unroll
@@ -310,20 +264,8 @@ struct Tile {
     }
   }
 
-  template <class Request>
-  __device__ __forceinline__ void take_x(Fragment<C>& x, Request request) const {
-    inbox.await();
-    inbox.take(x, p.x);
-    request();
-  }
-
   __device__ __forceinline__ pair_layers::Vector own_eight(int start) const {
     return load<float>(vectors(), start + 8 * strip.t).floats();
-  }
-
-  static __device__ __forceinline__ void mean_over_channels(float (&sums)[2]) {
-    sums[0] = quad_sum<PlainLanes>(sums[0]) * (1.0f / C);
-    sums[1] = quad_sum<PlainLanes>(sums[1]) * (1.0f / C);
   }
 
   // Not only by multiplying, which would let an overflow through a zero as NaN.
@@ -350,7 +292,6 @@ struct Tile {
       inbox.take(passed_on, residual, held, start);
       for_each_value<64>([&](int j, int i) { values[j][i] += passed_on[j][i]; });
     }
-    if (inbox.has_floats(residual)) afresh().template request_next<64>(held.first + start);
     strip.template write<64>(p.result, held.first + start, values);
   }
 };

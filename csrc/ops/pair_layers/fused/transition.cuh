@@ -9,13 +9,13 @@ namespace evo::fused_layers {
 template <class T, int C>
 __device__ __forceinline__ void run(const Tile<T, C, Kernel::transition>& tile) {
   const Params& p = tile.p;
-  Operand<C> y;
+  Operand<T, C> y;
   tile.normalise_x(y, [] {});
   tile.next().strip.template prefetch<C>(p.x, 0);
   Fragment<C> update = {};
-  Operand<64> hidden;
+  Operand<T, 64> hidden;
   // With a gate, a slab gives only 32 hidden units, and every other one waits here for the next.
-  Operand<32> waiting = {};
+  Operand<T, 32> waiting = {};
   const int step = p.is_gated ? 32 : 64;
 #pragma unroll 1
   for (int line = 0;; line += step) {
@@ -24,14 +24,14 @@ __device__ __forceinline__ void run(const Tile<T, C, Kernel::transition>& tile) 
     tile.add_gated_biases(both, line, p.is_gated ? p.lines : 32);
     if (p.is_gated) {
       for_each_value<32>(
-          [&](int j, int i) { both[j][i] *= sigmoid(both[4 + j][i], both[4 + j][i]); });
+          [&](int j, int i) { both[j][i] *= sigmoid<T>(both[4 + j][i], both[4 + j][i]); });
       if (line % 64 == 0) {
         round_to_pairs<T, 32>(waiting, both);
         continue;
       }
-      round_to_pairs<T, 32>(hidden + 4, both);
+      round_to_pairs<T, 32>(hidden + 32 / kChunk<T>, both);
 #pragma unroll
-      for (int n = 0; n < 8; ++n) hidden[n / 2][n % 2] = waiting[n / 2][n % 2];
+      for (int n = 0; n < 64 / kChunk<T>; ++n) hidden[n / 2][n % 2] = waiting[n / 2][n % 2];
     } else {
       for_each_value<64>(
           [&](int j, int i) { both[j][i] = both[j][i] <= 0.0f ? 0.0f : both[j][i]; });
@@ -56,7 +56,7 @@ template <class T, int C>
 __device__ __forceinline__ void run(const Tile<T, C, Kernel::transition_backward>& tile) {
   const Params& p = tile.p;
   const auto& inbox = tile.inbox;
-  Operand<C> y, dupdate;
+  Operand<T, C> y, dupdate;
   tile.normalise_x(y, [&] { inbox.request(p.dout); }, p.standardised);
   tile.take_dupdate(dupdate);
   reaches_x(C) ? inbox.request(p.x) : tile.request_next();
@@ -64,7 +64,7 @@ __device__ __forceinline__ void run(const Tile<T, C, Kernel::transition_backward
 #pragma unroll 1
   for (int line = 0; line < p.lines; line += 64) {
     Fragment<64> dhidden, both;
-    Operand<64> dboth;
+    Operand<T, 64> dboth;
     tile.slabs.project(dhidden, dupdate), tile.slabs.project(both, y);
     tile.slabs.finish(dhidden, both);
     if (p.is_gated) {
@@ -73,7 +73,7 @@ __device__ __forceinline__ void run(const Tile<T, C, Kernel::transition_backward
         tile.add_gated_biases(both, line + part, p.lines);
         const Values own = dhidden + part / 8;
         for_each_value<32>([&](int j, int i) {
-          const float up = both[j][i], gate = both[4 + j][i], open = sigmoid(gate);
+          const float up = both[j][i], gate = both[4 + j][i], open = sigmoid<T>(gate);
           const float activation = gate * open;
           both[j][i] = own[j][i] * activation;
           both[4 + j][i] = own[j][i] * up * fmaf(activation, 1.0f - open, open);
@@ -101,7 +101,8 @@ __device__ __forceinline__ void run(const Tile<T, C, Kernel::transition_backward
     }
   }
   if constexpr (reaches_x(C)) {
-    tile.finish_backward(gradient, tile.standardised_x([&] { inbox.request(p.dout); }));
+    const auto late = tile.afresh();
+    late.finish_backward(gradient, late.standardised_x([&] { late.inbox.request(p.dout); }));
   }
 }
 

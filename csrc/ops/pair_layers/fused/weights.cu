@@ -1,5 +1,5 @@
 // The small kernels that pack the weights for the fused ones, and finish their gradients. The
-// builder compiles this once for each 16-bit type (EVO_TYPE).
+// builder compiles this once for each precision (EVO_TYPE).
 #include "device/kernel.cuh"
 #include "ops/pair_layers/fused/strip.cuh"
 
@@ -39,54 +39,66 @@ __device__ __forceinline__ float read(const Weight& weight, int index, float oth
   return value[0];
 }
 
-__device__ __forceinline__ void write(const Weight& weight, int index, float value) {
-  if (!weight.data) return;
-  if (weight.type == Type::f32) static_cast<float*>(weight.data)[index] = value;
-  if (weight.type == Type::bf16) static_cast<bf16*>(weight.data)[index] = round_to<bf16>(value);
-  if (weight.type == Type::f16) static_cast<f16*>(weight.data)[index] = round_to<f16>(value);
+// The column of a fragment that an operand has in this place.
+__device__ __forceinline__ int column_of(int place) {
+  return kIsTf32<T> ? place / 8 * 8 + place % 4 * 2 + place / 4 % 2 : place;
 }
 
-// A thread writes 16 bytes of one row of a panel.
+__device__ __forceinline__ u32 round_to_word(const float* values) {
+  return kIsTf32<T> ? ptx::round_to_tf32(values[0])
+                    : ptx::round_pair<T>(values[0], values[kChunk<T> / 8]);
+}
+
+// A thread writes one chunk of a panel's row. A slab's panels go through its outputs, then its
+// terms.
 __device__ __forceinline__ void pack_panel(const PackParams& p, int panel) {
-  const int panels = p.channels / 64, row = threadIdx.x / 8, chunk = threadIdx.x % 8;
+  const int panels = slab_bytes(p.channels, sizeof(T)) / kPanelBytes, own = panel % panels;
+  const int row = threadIdx.x / 8, chunk = threadIdx.x % 8;
   const Slab& slab = p.slabs[panel / panels];
   const bool accumulates = slab.kind & kAccumulates;
-  const int half = (accumulates ? 8 * chunk : row) / 32;
-  int channels[8], indices[8];
+  const int output_panels = accumulates ? p.channels / 64 : 1;
+  const int output = own % output_panels * 64 + channel_of(row);
+  const int first_term = (own / output_panels * 8 + chunk) * kChunk<T>;
+  const int half = (accumulates ? first_term : row) / 32;
+  int channels[kChunk<T>], indices[kChunk<T>];
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const int output = channel_of(row), term = channel_of(8 * chunk + i);
+  for (int i = 0; i < kChunk<T>; ++i) {
+    const int term = channel_of(column_of(first_term + i));
     const int line = slab.first[half] + (accumulates ? term : output) % 32;
-    channels[i] = panel % panels * 64 + (accumulates ? output : term);
+    channels[i] = accumulates ? output : term;
     indices[i] =
         slab.kind & kByColumns ? channels[i] * p.columns + line : line * p.channels + channels[i];
   }
-  pair_layers::Vector values;
-  float factors[8];
-  gather(values.at, p.weights[slab.weight[half]], indices, 0.0f);
+  float values[kChunk<T>], factors[kChunk<T>];
+  gather(values, p.weights[slab.weight[half]], indices, 0.0f);
   gather(factors, slab.factor < 0 ? Weight{} : p.weights[slab.factor], channels, 1.0f);
 #pragma unroll
-  for (int i = 0; i < 8; ++i) values[i] *= factors[i];
-  store<T>(p.packed_slabs + panel * kPanelBytes + row * kPanelRowBytes, 8 * (chunk ^ row % 8),
-           values);
+  for (int i = 0; i < kChunk<T>; ++i) values[i] *= factors[i];
+  u32 words[4];
+#pragma unroll
+  for (int w = 0; w < 4; ++w) words[w] = round_to_word(values + w * kChunk<T> / 4);
+  char* const line = p.packed_slabs + panel * kPanelBytes + row * kPanelRowBytes;
+  ptx::store_if(true, line + 16 * (chunk ^ row % 8), words);
 }
 
-// Word w of a lane, for the 32 channels from `group` on, is part of the B operand of one mma.
-__device__ __forceinline__ u32 pair_bias_word(const PackParams& p, int index) {
-  const int group = index / 128 * 32, g = index / 16 % 8, t = index / 4 % 4, w = index % 4;
-  float two[2];
+// A lane has eight values for each 32 channels, which are its parts of the B operands of some mmas.
+__device__ __forceinline__ u32 pair_bias_word(const PackParams& p, int word) {
+  float values[kChunk<T> / 4];
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const int head = p.is_backward ? 2 * t + i : g;
-    const int channel = group + channel_of(8 * w + (p.is_backward ? g : 2 * t + i));
-    two[i] = head < p.heads ? read(p.weights[p.pair_bias_weight], head * p.channels + channel) : 0;
-    if (p.is_backward) two[i] *= read(p.weights[0], channel, 1.0f);
+  for (int i = 0; i < kChunk<T> / 4; ++i) {
+    const int index = word * kChunk<T> / 4 + i;
+    const int group = index / 256 * 32, g = index / 32 % 8, own = index / 8 % 4 * 2 + index % 2;
+    const int head = p.is_backward ? own : g;
+    const int channel = group + channel_of(index / 2 % 4 * 8 + (p.is_backward ? g : own));
+    values[i] =
+        head < p.heads ? read(p.weights[p.pair_bias_weight], head * p.channels + channel) : 0;
+    if (p.is_backward) values[i] *= read(p.weights[0], channel, 1.0f);
   }
-  return ptx::round_pair<T>(two[0], two[1]);
+  return round_to_word(values);
 }
 
 __device__ __forceinline__ void pack_vector(const PackParams& p, int index) {
-  if (index >= kEnd * p.channels) return;
+  if (index >= vector_bytes(p.channels, sizeof(T)) / 4) return;
   const int word = index - kPairBiasWeight * p.channels;
   if (p.heads && word >= 0) {
     reinterpret_cast<u32*>(p.packed_vectors)[index] = pair_bias_word(p, word);
@@ -104,12 +116,20 @@ __device__ __forceinline__ void pack_vector(const PackParams& p, int index) {
 
 EVO_KERNEL(pack, kPackShape, const __grid_constant__ PackParams p) {
   ptx::let_next_kernel_start();
-  const int panels = p.slab_count * p.channels / 64;
+  const int panels = p.slab_count * slab_bytes(p.channels, sizeof(T)) / kPanelBytes;
   if (blockIdx.x < panels) {
     pack_panel(p, blockIdx.x);
   } else {
     pack_vector(p, (blockIdx.x - panels) * kPackThreads + threadIdx.x);
   }
+}
+
+#ifdef EVO_WITH_BACKWARD
+static __device__ __forceinline__ void write(const Weight& weight, int index, float value) {
+  if (!weight.data) return;
+  if (weight.type == Type::f32) static_cast<float*>(weight.data)[index] = value;
+  if (weight.type == Type::bf16) static_cast<bf16*>(weight.data)[index] = round_to<bf16>(value);
+  if (weight.type == Type::f16) static_cast<f16*>(weight.data)[index] = round_to<f16>(value);
 }
 
 // A linear layer after a norm gives (weight * norm_weight) x + (weight norm_bias + bias), for a
@@ -176,3 +196,4 @@ EVO_KERNEL(norm_gradients, kNormGradientShape, const __grid_constant__ GradientP
     write(p.gradients[p.norms[norm] + index / p.channels], index % p.channels, sum);
   }
 }
+#endif

@@ -5,7 +5,7 @@
 namespace evo::fused_layers {
 
 struct Launch {
-  int groups, first_slab, slab_count, unused_shared_bytes;
+  int threads, first_slab, slab_count, unused_shared_bytes;
 };
 
 // All but the addresses.
@@ -17,7 +17,7 @@ struct Plan {
     GradientParams gradients;
   };
   Launch launches[2];
-  int launch_count;
+  int launch_count, slab_bytes, vector_bytes;
 };
 
 namespace {
@@ -42,6 +42,20 @@ constexpr Kernel kBackwardKernels[] = {Kernel::edges_backward, Kernel::product_b
                                        Kernel::transition_backward};
 static_assert(int(Kernel::transition) == EVO_TRANSITION && int(Type::boolean) == EVO_BOOL);
 
+int value_bytes(const Problem& p) { return p.type == EVO_F32 ? 4 : 2; }
+
+Kernel kernel_of(const Problem& p) {
+  return p.flags & (EVO_BACKWARD | EVO_WEIGHT_GRADIENTS) ? kBackwardKernels[p.stage]
+                                                         : Kernel(p.stage);
+}
+
+// Two kernels have no use for an inbox if x is float32. Its room is then cache, for x's plain
+// loads.
+int unused_shared_bytes(const Problem& p, Kernel kernel, const Shape& shape) {
+  const bool reads_only_x = kernel == Kernel::edges || kernel == Kernel::qkv;
+  return reads_only_x && p.x.type == EVO_F32 ? shape.shared_bytes - shape.inboxes : 0;
+}
+
 int check(const Problem& p, const Planner& planner) {
   const i64 tokens = p.batch * p.rows * p.columns;
   if (tokens > kMaxTokens) {
@@ -53,11 +67,14 @@ int check(const Problem& p, const Planner& planner) {
   // The edges may end in part of a slab, whose other lines are still projected.
   const bool gives_edges = p.stage == EVO_EDGES;
   const int end = p.first_line + (gives_edges ? ceil_div(p.lines, 32) * 32 : p.lines);
+  const bool is_typed =
+      p.type == EVO_F16 || p.type == EVO_BF16 || (p.type == EVO_F32 && p.flags & EVO_ALLOW_TF32);
   const char* fault = nullptr;
   if (p.stage < EVO_EDGES || p.stage > EVO_TRANSITION) {
     fault = "is unknown";
-  } else if (!planner.features.has(kMmaM16N8K16) || (p.type != EVO_F16 && p.type != EVO_BF16) ||
-             (p.channels != 64 && p.channels != 128 && p.channels != 256)) {
+  } else if (!planner.features.has(kMmaM16N8K16) || !is_typed ||
+             (p.channels != 64 && p.channels != 128 && p.channels != 256) ||
+             !has_kernel(kernel_of(p), p.channels, value_bytes(p))) {
     fault = "has no kernel";
   } else if (tokens < 1 || p.heads < 0 || p.heads > kMaxHeads || p.first_line < 0 || p.lines < 0 ||
              end > kLinesOverChannels[p.stage] * p.channels) {
@@ -95,7 +112,7 @@ Params params_of(const Problem& problem) {
 // `channels` is 0 for the weights' unit.
 void use(Planner& planner, int slot, const Problem& problem, int channels, const char* stem,
          int shared_bytes) {
-  const char* type = problem.type == EVO_F16 ? "f16" : "bf16";
+  const char* type = problem.type == EVO_F16 ? "f16" : problem.type == EVO_BF16 ? "bf16" : "tf32";
   char unit[40], kernel[88];
   if (channels) {
     snprintf(unit, sizeof unit, "pair_layers_%s_c%d", type, channels);
@@ -146,22 +163,21 @@ int make_plan(const Problem& problem, Planner& planner, Plan* plan) {
   }
   plan->params = params_of(problem);
   PackParams& pack = plan->pack = {};
+  plan->slab_bytes = slab_bytes(problem.channels, value_bytes(problem));
+  plan->vector_bytes = vector_bytes(problem.channels, value_bytes(problem));
   pack.channels = problem.channels, pack.is_backward = problem.flags & EVO_BACKWARD;
   for (int i = 0; i < kMaxWeights; ++i) pack.weights[i].type = Type(problem.weight_types[i]);
   add_vectors(problem, &pack);
 
   const auto add_kernel = [&](Kernel kernel) {
-    const Shape shape = shape_of(planner.features, kernel, problem.channels);
+    const Shape shape = shape_of(planner.features, kernel, problem.channels, value_bytes(problem));
     const int first = pack.slab_count, slot = kFirstSlot + plan->launch_count;
     add_slabs(problem, kernel, &pack);
-    // Shared memory that is not asked for is cache, which plain loads of floats need.
-    const bool needs_no_inbox = (kernel == Kernel::edges || kernel == Kernel::qkv) &&
-                                problem.x.type == EVO_F32 && shape.inbox_value_bytes < 4;
-    plan->launches[plan->launch_count++] = {shape.groups, first, pack.slab_count - first,
-                                            needs_no_inbox ? shape.shared_bytes - shape.inboxes : 0};
+    plan->launches[plan->launch_count++] = {shape.threads, first, pack.slab_count - first,
+                                            unused_shared_bytes(problem, kernel, shape)};
     use(planner, slot, problem, problem.channels, kNames[int(kernel)], shape.shared_bytes);
   };
-  const Kernel kernel = pack.is_backward ? kBackwardKernels[problem.stage] : Kernel(problem.stage);
+  const Kernel kernel = kernel_of(problem);
   const bool is_packed_once = problem.flags & EVO_PACKED_ONCE;
   plan->is_packed = is_packed_once && (kernel == Kernel::product || kernel == Kernel::attended);
   if (is_packed_once && kernel == Kernel::edges) add_slabs(problem, Kernel::product, &pack);
@@ -173,7 +189,7 @@ int make_plan(const Problem& problem, Planner& planner, Plan* plan) {
   }
   if (plan->is_packed) return EVO_OK;
   use(planner, kWeightsSlot, problem, 0, "pack", 0);
-  planner.reserve(vector_bytes(problem.channels) + pack.slab_count * slab_bytes(problem.channels));
+  planner.reserve(plan->vector_bytes + pack.slab_count * plan->slab_bytes);
   return EVO_OK;
 }
 
@@ -190,28 +206,31 @@ int run(const Plan& plan, const Operands& at, const Queue& queue) {
   p.attended.data = aligned(at.attended), p.standardised.data = aligned(at.standardised);
   p.dupdate.data = aligned(at.dupdate);
   p.mask.data = at.mask, p.dbias.data = at.dbias, p.shrinkage = static_cast<float*>(at.shrinkage);
+  p.shares = static_cast<float*>(aligned(at.sums));
   if (all % 16) return fail(queue.error, EVO_BAD_PROBLEM, "a layer's operand is not aligned");
 
   PackParams pack = plan.pack;
   set_addresses(pack.weights, at, offsetof(Operands, w0));
   char* const packed = plan.is_packed ? static_cast<char*>(at.packed) : queue.workspace<char>(0);
   p.vectors = pack.packed_vectors = reinterpret_cast<float*>(packed);
-  pack.packed_slabs = packed + vector_bytes(pack.channels);
+  pack.packed_slabs = packed + plan.vector_bytes;
   for (int i = 0; i < pack.segment_count; ++i) {
     const Segment& segment = pack.segments[i];
     p.has_biases |= segment.start >= kOutBias * pack.channels && pack.weights[segment.weight].data;
   }
-  const int pack_blocks =
-      pack.slab_count * pack.channels / 64 + ceil_div(kEnd * pack.channels, kPackThreads);
+  const int pack_blocks = pack.slab_count * plan.slab_bytes / kPanelBytes +
+                          ceil_div(plan.vector_bytes / 4, kPackThreads);
   if (!plan.is_packed) EVO_TRY(queue.launch(kWeightsSlot, pack_blocks, kPackThreads, &pack));
 
   const int tiles = ceil_div(p.tokens, kTileTokens);
-  const int blocks = tiles < queue.multiprocessors() ? tiles : queue.multiprocessors();
+  int blocks = tiles < queue.multiprocessors() ? tiles : queue.multiprocessors();
+  if (p.shares && blocks > kShares) blocks = kShares;
   for (int i = 0; i < plan.launch_count; ++i) {
     const Launch& launch = plan.launches[i];
-    p.slabs = pack.packed_slabs + launch.first_slab * slab_bytes(pack.channels);
+    p.slabs = pack.packed_slabs + launch.first_slab * plan.slab_bytes;
     p.slab_count = launch.slab_count;
-    EVO_TRY(queue.launch(kFirstSlot + i, blocks, launch.groups * kWarpgroup, &p, Start::early, launch.unused_shared_bytes));
+    EVO_TRY(queue.launch(kFirstSlot + i, blocks, launch.threads, &p, Start::early,
+                         launch.unused_shared_bytes));
   }
   return EVO_OK;
 }

@@ -6,6 +6,7 @@
 namespace evo::fused_layers {
 
 // What each reads and writes, then the same with EVO_BACKWARD. Brackets mark optional operands.
+// A backward kernel with an adder also gives [sums], in the place of the matrices that it adds up.
 // All take x and the weights, and those that take dout or give the result take [update_mask].
 enum Stage {
   // [mask], [shrinkage] -> planes
@@ -50,7 +51,7 @@ struct Problem {
   // Which edges, or how many of q, k and v's channels, or the transition's width.
   int32_t first_line, lines;
   int32_t stage, flags;
-  int32_t type;  // of the matrices
+  int32_t type;  // of the matrices; float32 needs EVO_ALLOW_TF32
   float eps;
   float scale;  // of the product's planes
   int32_t weight_types[12];
@@ -67,7 +68,7 @@ struct Operands {
   void* dupdate;
   void* shrinkage;  // one float32
   void* packed;
-  void* sums;  // float32 [lines, channels]
+  void* sums;  // float32 [lines, channels], or kShares of those from an adder
   // Contiguous, and in the order of the layer's arguments.
   void *w0, *w1, *w2, *w3, *w4, *w5, *w6, *w7, *w8, *w9, *w10, *w11;
   void *dw0, *dw1, *dw2, *dw3, *dw4, *dw5, *dw6, *dw7, *dw8, *dw9, *dw10, *dw11;

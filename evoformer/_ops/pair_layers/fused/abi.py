@@ -8,6 +8,7 @@ from evoformer.runtime.abi import Extent, Flag, OpProblem, Type
 
 MAX_HEADS, MAX_FACTOR, MAX_WEIGHTS, SLAB_LINES = 8, 4, 12, 64
 STORED_MEAN = 0.25
+SHARES = 144
 
 
 class Stage(enum.IntEnum):
@@ -95,7 +96,8 @@ class Problem(OpProblem):
             span = (lines - 1) * getattr(self, operand) + length
             return Extent(span * Type(self.type).bytes, self._writes(operand), False)
         if operand == "packed":  # the vectors, and two square weights
-            return Extent((13 + self.channels) * self.channels * Type.F32.bytes, False, False)
+            values = (MAX_HEADS + 2 * self.channels) * Type(self.type).bytes
+            return Extent((9 * Type.F32.bytes + values) * self.channels, False, False)
         if operand in ("shrinkage", "sums"):
             lines = (6 * self.channels, 4 * self.channels + MAX_HEADS, self._width("dprojections"))
             count = 1 if operand == "shrinkage" else lines[self.stage // 2] * self.channels

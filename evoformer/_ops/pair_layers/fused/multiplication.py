@@ -13,7 +13,15 @@ from evoformer._ops.pair_layers.fused.stages import (
     line_sums,
     outline,
 )
-from evoformer._ops.pair_layers.layer import LEAN_SHARE, Call, Gradients, Inputs, Results, Run
+from evoformer._ops.pair_layers.layer import (
+    LEAN_SHARE,
+    Call,
+    FusedPasses,
+    Gradients,
+    Inputs,
+    Results,
+    Run,
+)
 from evoformer._ops.pair_layers.plan import Grid
 from evoformer._ops.pair_layers.stages import aligned
 from evoformer._ops.pair_layers.triangles import padded_side, shrinkage
@@ -24,7 +32,7 @@ from evoformer._torch.placement import Place
 _GROUP_STEPS = 16, 4
 
 
-def fits(sizes: dict[str, int]) -> bool:
+def _fits(sizes: dict[str, int]) -> bool:
     return sizes["hidden"] == sizes["C"]
 
 
@@ -55,7 +63,7 @@ class _Triangles(FusedStages):
         return both[self.order[0]], both[self.order[1]]
 
 
-def forward(call: Call, is_saving: bool) -> Sequence[Tensor]:
+def _forward(call: Call, is_saving: bool) -> Sequence[Tensor]:
     t = _Triangles(call)
     if call.is_lean and not is_saving:
         _forward_by_groups(call, t)
@@ -147,7 +155,7 @@ def _groups(channels: int, spare: int) -> Iterator[tuple[int, int]]:
         yield channels, count
 
 
-def backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bool) -> Gradients:
+def _backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bool) -> Gradients:
     t, product = _Triangles(call, is_backward=True), aligned(saved[0].contiguous())
     tokens, channels = t.grid.tokens(), t.channels
     shrink = t.shrinkage()
@@ -155,13 +163,16 @@ def backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: boo
     # The edges' gradients later take the place of these two.
     dedges = t.planes(2)
     dvalue, normalised = dedges.view(2, tokens, channels)
+    shares = t.shares() if is_learning else None
     t.launch(
         Stage.PRODUCT, t.grid, scale=t.scale, x=call.x, dout=dout, shrinkage=shrink,
         update_mask=call.update_mask, planes=product, dplanes=dproduct, dhidden=dvalue,
-        dprojections=dprojections, hidden=normalised if is_learning else None,
+        dprojections=dprojections, hidden=normalised if is_learning else None, sums=shares,
     )  # fmt: skip
     sums = t.empty(6 * channels, channels, dtype=torch.float32)
-    if is_learning:
+    if shares is not None:
+        torch.sum(shares, 0, out=sums[5 * channels :])
+    elif is_learning:
         line_sums(dvalue, normalised, sums[5 * channels :])
 
     # product = left @ right.T, so each side's gradient needs the other side.
@@ -179,9 +190,17 @@ def backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: boo
     standardised = dedges[:channels] if is_learning else None
     t.launch(
         Stage.EDGES, t.grid, 0, channels, x=call.x, dout=dout, shrinkage=shrink, mask=t.mask,
-        dplanes=dedges, dprojections=dprojections, planes=standardised, result=call.result_stream(),
+        dplanes=dedges, dprojections=dprojections, planes=standardised, sums=shares,
+        result=call.result_stream(),
     )  # fmt: skip
     if standardised is None:
         return {}
-    line_sums(dprojections, standardised.T, sums[: 5 * channels])
+    first = 0
+    if shares is not None:
+        torch.sum(shares, 0, out=sums[:channels])
+        first = channels
+    line_sums(dprojections[:, first:], standardised.T, sums[first : 5 * channels])
     return t.weight_gradients(Stage.EDGES, sums)
+
+
+PASSES = FusedPasses(_fits, _forward, _backward)

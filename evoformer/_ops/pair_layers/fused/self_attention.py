@@ -16,7 +16,15 @@ from evoformer._ops.pair_layers.fused.stages import (
     line_sums,
     outline,
 )
-from evoformer._ops.pair_layers.layer import LEAN_SHARE, Call, Gradients, Inputs, Results, Run
+from evoformer._ops.pair_layers.layer import (
+    LEAN_SHARE,
+    Call,
+    FusedPasses,
+    Gradients,
+    Inputs,
+    Results,
+    Run,
+)
 from evoformer._ops.pair_layers.plan import Grid
 from evoformer._ops.pair_layers.stages import aligned
 from evoformer._torch.placement import Place
@@ -25,7 +33,7 @@ from evoformer.runtime.abi import Flag
 _STRIP = 16  # planes hold a multiple of this many tokens
 
 
-def fits(sizes: dict[str, int]) -> bool:
+def _fits(sizes: dict[str, int]) -> bool:
     return sizes["H·D"] == sizes["C"] and sizes["H"] <= MAX_HEADS
 
 
@@ -55,7 +63,7 @@ class _Projections(FusedStages):
         return planes.as_strided((batch, 1, self.heads, side, side), strides)
 
 
-def forward(call: Call, is_saving: bool) -> Sequence[Tensor]:
+def _forward(call: Call, is_saving: bool) -> Sequence[Tensor]:
     p = _Projections(call)
     if call.is_lean and not is_saving:
         _forward_by_rows(call, p)
@@ -71,8 +79,8 @@ def _plan_forward(p: _Projections) -> Run:
 
     q, k, v = p.by_head(qkv, p.grid)
     mask = None if p.mask is None else outline(p.mask.shape, p.mask.stride(), p.mask.dtype)
-    bias = p.pair_bias(planes)
-    core = attention.forward_plan(p.ordinal, q, k, v, bias, mask, None, "tokens", int(Flag.ALIGNED))
+    bias, flags = p.pair_bias(planes), p.precision_flags | int(Flag.ALIGNED)
+    core = attention.forward_plan(p.ordinal, q, k, v, bias, mask, None, "tokens", flags)
     (for_attended, for_statistics), step = core.results, p.channels * qkv.element_size()
     matrix = outline(*for_attended).view(-1, p.channels)
     last, for_result = p.plan_last(Stage.ATTENDED, p.grid, attended=matrix)
@@ -126,7 +134,7 @@ def _forward_by_rows(call: Call, p: _Projections) -> None:
         p.launch(Stage.QKV, grid, 0, 3 * channels, x=call.x[rows], projections=qkv)
         mask = None if p.mask is None else p.mask[rows]
         attended, _statistics = attention.forward(
-            q, k, v, bias[entries], mask, None, "tokens", 0, False, p.allocate
+            q, k, v, bias[entries], mask, None, "tokens", p.precision_flags, False, p.allocate
         )
         p.launch(
             Stage.ATTENDED, Grid(1, first + count - start, side), x=call.x[fresh],
@@ -136,24 +144,13 @@ def _forward_by_rows(call: Call, p: _Projections) -> None:
         )  # fmt: skip
 
 
-def backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bool) -> Gradients:
+def _backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bool) -> Gradients:
     p = _Projections(call, is_backward=True)
     tokens, channels = p.grid.tokens(), p.channels
     attended, statistics = aligned(saved[0].contiguous()), saved[1]
     dprojections, dattended = p.empty(tokens, 4 * channels), p.empty(tokens, channels)
-    gradients: Gradients = {}
-    standardised = gated = unwritten = None
-    if is_learning:
-        standardised, gated = p.empty(tokens, channels), p.empty(tokens, channels)
-        dupdate, unwritten = p.dupdate(dout, call.update_mask)
-    p.launch(
-        Stage.ATTENDED, p.grid, x=call.x, dout=dout, update_mask=call.update_mask,
-        attended=attended.view(-1, channels), dhidden=dattended, dprojections=dprojections,
-        hidden=gated, standardised=standardised, dupdate=unwritten,
-    )  # fmt: skip
-    if gated is not None:
-        gradients = call.linear_gradients("out", dupdate, gated)
-        del dupdate, unwritten, gated
+    standardised = p.empty(tokens, channels) if is_learning else None
+    gradients = _through_the_gate(p, dout, attended, dattended, dprojections, standardised)
 
     qkv, planes = [aligned(t.contiguous()) for t in saved[2:]] or _Projections(call).project()
     (q, k, v), (dq, dk, dv, _) = p.by_head(qkv, p.grid), p.by_head(dprojections, p.grid)
@@ -164,14 +161,50 @@ def backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: boo
     assert dbias is not None
     del q, k, v, qkv, dattended
     dbias = (dbias.mT if call.options.is_bias_transposed else dbias)[:, 0].permute(0, 2, 3, 1)
-    dbias_matrix = p.empty(tokens, MAX_HEADS)
+    shares = p.shares(MAX_HEADS) if is_learning else None
+    dbias_matrix = p.empty(tokens, MAX_HEADS) if is_learning and shares is None else None
     p.launch(
         Stage.QKV, p.grid, x=call.x, dout=dout, dprojections=dprojections, dbias=dbias,
-        dhidden=dbias_matrix, result=call.result_stream(),
+        dhidden=dbias_matrix, sums=shares, result=call.result_stream(),
     )  # fmt: skip
     if standardised is None:
         return {}
     sums = p.empty(4 * channels + MAX_HEADS, channels, dtype=torch.float32)
-    line_sums(dprojections, standardised, sums[:-MAX_HEADS])
-    line_sums(dbias_matrix, standardised, sums[-MAX_HEADS:])
+    if shares is not None:
+        torch.sum(shares, 0, out=sums[3 * channels :])
+        line_sums(dprojections[:, : 3 * channels], standardised, sums[: 3 * channels])
+    elif dbias_matrix is not None:
+        line_sums(dprojections, standardised, sums[:-MAX_HEADS])
+        line_sums(dbias_matrix, standardised, sums[-MAX_HEADS:])
     return gradients | p.weight_gradients(Stage.QKV, sums, but="out")
+
+
+def _through_the_gate(
+    p: _Projections,
+    dout: Tensor,
+    attended: Tensor,
+    dattended: Tensor,
+    dprojections: Tensor,
+    standardised: Tensor | None,
+) -> Gradients:
+    """Fills the last three, and gives the output projection's gradients if it is learning."""
+    call, shares = p.call, None if standardised is None else p.shares()
+    gated = dupdate = unwritten = None
+    if standardised is not None and shares is None:
+        gated = p.empty(*dattended.shape)
+    if gated is not None or (shares is not None and call.given_weights["out_bias"] is not None):
+        dupdate, unwritten = p.dupdate(dout, call.update_mask)
+    p.launch(
+        Stage.ATTENDED, p.grid, x=call.x, dout=dout, update_mask=call.update_mask,
+        attended=attended.view(dattended.shape), dhidden=dattended, dprojections=dprojections,
+        hidden=gated, standardised=standardised, dupdate=unwritten, sums=shares,
+    )  # fmt: skip
+    gradients = {} if shares is None else {"out_weight": shares.sum(0)}
+    if dupdate is None:
+        return gradients
+    if gated is None:
+        return gradients | call.bias_gradient("out", dupdate)
+    return call.linear_gradients("out", dupdate, gated)
+
+
+PASSES = FusedPasses(_fits, _forward, _backward)

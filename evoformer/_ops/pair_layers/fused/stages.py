@@ -13,7 +13,9 @@ from evoformer._ops.pair_layers.fused.plan import Step, plan_step
 from evoformer._ops.pair_layers.gpu import KernelStages
 from evoformer._ops.pair_layers.layer import Call, Gradients, Inputs, Repeat, Run, Weights
 from evoformer._ops.pair_layers.plan import Grid
-from evoformer._torch import placement, plans
+from evoformer._ops.pair_layers.units import has_adders
+from evoformer._torch import placement, plans, precision
+from evoformer.archs.families import FAMILIES
 from evoformer.runtime import devices
 from evoformer.runtime.abi import Flag, Type
 from evoformer.runtime.plan import dense_strides
@@ -29,6 +31,7 @@ _GATED, _WEIGHT_GRADIENTS = int(FusedFlag.GATED), int(FusedFlag.WEIGHT_GRADIENTS
 _PACKED_ONCE = int(FusedFlag.PACKED_ONCE)
 _POSITIONS = {name: position for position, name in enumerate(Problem.operands)}
 _FLOAT32 = torch.float32
+_TYPES = {torch.float16: Type.F16, torch.bfloat16: Type.BF16, _FLOAT32: Type.F32}
 # Since torch 2.8.
 _HAS_WIDE_PRODUCTS = "dtype" in torch.ops.aten.mm.overloads()
 
@@ -56,7 +59,9 @@ class FusedStages:
             name: None if weight is None else weight.resolve_neg().contiguous()
             for name, weight in call.given_weights.items()
         }
-        self._flags = _BACKWARD * is_backward | _RESIDUAL * call.options.is_residual
+        self.precision_flags = precision.flags(call.options.dtype)
+        self._flags = self.precision_flags | _BACKWARD * is_backward
+        self._flags |= _RESIDUAL * call.options.is_residual
         self._flags |= _GATED * (call.given_weights.get("gate_weight") is not None)
 
     def launch(
@@ -118,6 +123,14 @@ class FusedStages:
 
     # ---- The backward pass
 
+    def shares(self, more_lines: int = 0) -> Tensor | None:
+        """Room for each block's share of one square weight's `line_sums`, if adders find them."""
+        gpu = devices.device(self.ordinal)
+        assert gpu.selection.module is not None
+        if not has_adders(FAMILIES[gpu.selection.module.family], self.channels):
+            return None
+        return self.empty(abi.SHARES, self.channels + more_lines, self.channels, dtype=_FLOAT32)
+
     def dupdate(self, dout: Tensor, update_mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The update's gradient as a matrix, and the same again if a stage must write it."""
         if dout.dtype is self.call.options.dtype and dout.is_contiguous() and update_mask is None:
@@ -141,9 +154,8 @@ class FusedStages:
     def _step(
         self, stage: Stage, grid: Grid, first_line: int, lines: int, scale: float, flags: int
     ) -> Step:
-        element = Type.F16 if self.call.options.dtype is torch.float16 else Type.BF16
         return Step(
-            stage, self._flags | flags, grid, element,
+            stage, self._flags | flags, grid, _TYPES[self.call.options.dtype],
             self.channels, self._heads, first_line, lines, self.call.eps, scale,
         )  # fmt: skip
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from evoformer._ops.pair_layers.fused.abi import MAX_FACTOR, SLAB_LINES, Stage, forward_operands
 from evoformer._ops.pair_layers.fused.stages import FusedStages, address, addresses, line_sums
-from evoformer._ops.pair_layers.layer import Call, Gradients, Inputs, Results, Run
+from evoformer._ops.pair_layers.layer import Call, FusedPasses, Gradients, Inputs, Results, Run
 from evoformer._ops.pair_layers.plan import Grid
 from evoformer._torch.placement import Place
 
@@ -15,11 +15,11 @@ from evoformer._torch.placement import Place
 CHUNK_ELEMENTS = 3 * 2**27
 
 
-def fits(sizes: dict[str, int]) -> bool:
+def _fits(sizes: dict[str, int]) -> bool:
     return sizes["width"] % SLAB_LINES == 0 and sizes["width"] <= MAX_FACTOR * sizes["C"]
 
 
-def forward(call: Call, is_saving: bool) -> Sequence[Tensor]:
+def _forward(call: Call, is_saving: bool) -> Sequence[Tensor]:
     return FusedStages(call).repeat(_plan_forward, is_saving)
 
 
@@ -40,7 +40,7 @@ def _plan_forward(stages: FusedStages) -> Run:
     return run
 
 
-def backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bool) -> Gradients:
+def _backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bool) -> Gradients:
     stages, width = FusedStages(call, is_backward=True), len(call.weight("up_weight"))
     _, _, tokens, channels = call.x.shape
     lines = width if call.given_weights["gate_weight"] is None else 2 * width
@@ -74,3 +74,6 @@ def backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: boo
         return {}
     sums = totals.pop("sums")
     return totals | stages.weight_gradients(Stage.TRANSITION, sums, width, but="down")
+
+
+PASSES = FusedPasses(_fits, _forward, _backward)
