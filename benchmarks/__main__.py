@@ -35,9 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     run.add_argument(
         "--implementations",
-        help="such as evoformer, flex, sdpa, cuequivariance, trifast, deepspeed, compiled; by "
-        "default all that are installed. flex and compiled compile for every case, and deepspeed "
-        "once, for many minutes",
+        help="such as evoformer, flex, sdpa, cuequivariance, bionemo, trifast, deepspeed, "
+        "compiled; by default all that are installed. flex and compiled compile for every case, "
+        "and deepspeed once, for many minutes",
     )
     run.add_argument("--cases", help="only the cases with these names")
     run.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])

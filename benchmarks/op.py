@@ -28,7 +28,9 @@ class Contender:
     """`forward` is all that is timed; any change of layout has been made already."""
 
     forward: Callable[[], Tensor]
-    leaves: tuple[Tensor, ...]  # the inputs and weights that get a gradient
+    leaves: tuple[
+        Tensor, ...
+    ]  # the inputs and weights that get a gradient; none if it cannot train
     dout: Tensor
     restore: Callable[[Tensor], Tensor]  # from the output's layout to the reference's
 

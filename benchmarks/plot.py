@@ -16,6 +16,7 @@ _COLOURS = {
     "flex": "#0072b2",
     "sdpa": "#999999",
     "cuequivariance": "#009e73",
+    "bionemo": "#000000",
     "trifast": "#cc79a7",
     "deepspeed": "#56b4e9",
     "compiled": "#e69f00",
@@ -41,7 +42,7 @@ def draw(run: dict[str, Any], path: Path) -> None:
 
 
 def _height(op: ModuleType, record: Record | None, timed: str) -> float:
-    if record is None or "failure" in record:
+    if record is None or timed not in record:
         return math.nan
     milliseconds = float(record[timed])
     if record["suite"] == "host":

@@ -57,7 +57,7 @@ def render(run: dict[str, Any]) -> str:
             "\n".join(f"| {' | '.join(line)} |" for line in lines),
         ]
         if len(gains := [gain for records in cases.values() if (gain := _gain(records))]) > 1:
-            means = map(statistics.geometric_mean, zip(*gains, strict=True))
+            means = map(statistics.geometric_mean, zip(*gains, strict=False))
             parts.append(f"Geometric mean of the speed-ups: {_pair(means)}")
     return "\n\n".join(parts)
 
@@ -70,7 +70,9 @@ def _row(
     row = {"Case": name, ", ".join(op.AXES): ", ".join(str(case[f]) for f in op.AXES.values())}
     for implementation, record in records.items():
         failed = "failure" in record
-        row[implementation] = "fails" if failed else _pair(record[p] * factor for p in PASSES)
+        row[implementation] = (
+            "fails" if failed else _pair(record[p] * factor for p in PASSES if p in record)
+        )
     ours = records.get(OURS)
     if ours is None or "failure" in ours:
         return row
@@ -90,12 +92,13 @@ def _row(
 
 
 def _gain(records: dict[str, Record]) -> list[float] | None:
-    """The fastest peer's time over ours, for each pass."""
+    """The fastest peer's time over ours, for each pass that a peer has."""
     timed = {name: record for name, record in records.items() if "failure" not in record}
     ours = timed.pop(OURS, None)
     if ours is None or not timed:
         return None
-    return [min(peer[p] for peer in timed.values()) / ours[p] for p in PASSES]
+    times = {p: [peer[p] for peer in timed.values() if p in peer] for p in PASSES}
+    return [min(theirs) / ours[p] for p, theirs in times.items() if theirs]
 
 
 def _pair(values: Iterable[float]) -> str:

@@ -73,6 +73,8 @@ def _measure(op: Op, name: str, inputs: object, on_host: bool, budget_ms: float)
     with torch.no_grad():
         contender.forward()  # may compile
         forward_ms = clock(contender.forward, budget_ms)
+    if not contender.leaves:
+        return {"forward_ms": forward_ms, "error": error}
     peak = measure.peak_mebibytes(contender.train)
     train_ms = clock(contender.train, budget_ms)
     return {"forward_ms": forward_ms, "train_ms": train_ms, "peak_mib": peak, "error": error}

@@ -1,5 +1,6 @@
 """The benchmark, run on the CPU with a clock that gives scripted times."""
 
+import dataclasses
 import json
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from benchmarks.__main__ import main
 from benchmarks.attention import cases, floor
 from benchmarks.attention.cases import Case
 from benchmarks.pair_layers import cases as layer_cases
+from benchmarks.pair_layers import implementations as layer_implementations
 from evoformer._ops import registry
 from tests.audit.made_up import write_tree
 
@@ -86,6 +88,20 @@ def test_a_run_is_saved_shown_and_drawn(scripted, tmp_path, capsys):
     assert main(["show", str(saved), "--plot", str(plot)]) == 0
     assert capsys.readouterr().out == tables
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_peer_that_cannot_train_is_compared_in_the_forward_pass(
+    scripted, monkeypatch, tmp_path, capsys
+):
+    pytest.importorskip("matplotlib")
+    module, set_up = layer_implementations.IMPLEMENTATIONS["sdpa"]
+    peer = module, lambda inputs: dataclasses.replace(set_up(inputs), leaves=())
+    monkeypatch.setitem(layer_implementations.IMPLEMENTATIONS, "sdpa", peer)
+    saved = str(tmp_path / "run.json")
+    options = ["--ops", "pair_layers", "--implementations", "evoformer,sdpa", "--json", saved]
+    assert main(["run", *options]) == 0
+    assert main(["show", saved, "--plot", str(tmp_path / "run.png")]) == 0
+    assert capsys.readouterr().out.count("| block | 9, 16 | 1 / 3 | 2 | 2 |") == 2
 
 
 def test_another_op_needs_only_its_folder(scripted, monkeypatch, tmp_path, capsys):

@@ -26,10 +26,11 @@ class Case(BaseCase):
 
 SUITES: dict[str, list[Case]] = {
     "models": [
-        *(Case(f"pair{tokens}", BLOCK, tokens) for tokens in (256, 384, 437, 768)),
+        *(Case(f"pair{tokens}", BLOCK, tokens) for tokens in (256, 384, 437, 768, 1536)),
         Case("template_pair", BLOCK, 384, 64, factor=2),
         Case("wide_pair", BLOCK, 384, 256, 8),
         Case("pair768_float32_x", BLOCK, 768, float32_x=True, baseline="pair768"),
+        Case("pair768_tf32", BLOCK, 768, dtype="float32", tf32=True, baseline="pair768"),
     ],
     "layers": [
         Case(f"{layer}{tokens}", (layer,), tokens) for tokens in (384, 768) for layer in BLOCK

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from benchmarks.op import Contender
+from benchmarks.pair_layers import bionemo
 from benchmarks.pair_layers.cases import ATTENDING, MULTIPLYING, Inputs
 
 Weights = dict[str, Tensor]
@@ -102,5 +103,6 @@ IMPLEMENTATIONS: dict[str, tuple[str, Callable[[Inputs], Contender]]] = {
     "evoformer": ("evoformer", partial(contender, _evoformer)),
     "sdpa": ("torch", partial(contender, partial(plain, attend=sdpa))),
     "cuequivariance": ("cuequivariance_torch", partial(contender, _cuequivariance)),
+    "bionemo": ("bionemo_ir", bionemo.contender),
     "compiled": ("triton", _compiled),
 }

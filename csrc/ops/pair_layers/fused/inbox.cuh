@@ -3,8 +3,7 @@
 // A plain load waits in line behind every other warp's misses, even if its own line is in cache. So
 // a kernel requests each input a step early, calls await(), and takes it. The inbox has room for 16
 // bits of each channel of a strip, and a matrix's columns go round those places. Where a kernel has
-// no inbox, and for a float32 stream, a request only prefetches, and the input is loaded when
-// taken.
+// no inbox, and for a float32 stream, a request only prefetches, and taking it loads it.
 #pragma once
 
 #include "ops/pair_layers/fused/strip.cuh"

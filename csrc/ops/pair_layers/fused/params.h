@@ -23,7 +23,7 @@ constexpr int kMaxHeads = 8;   // the N of one mma
 constexpr int kMaxFactor = 4;  // of a transition
 
 // A standardised token has no mean, and is stored with this one. A weight's gradient then carries
-// its bias's in its own mean, so no kernel has to sum over the tokens.
+// its bias's in its own mean, so that needs no sum of its own.
 constexpr float kStoredMean = 0.25f;
 
 // The norms' parameters and the biases, as floats. Each starts at this multiple of the channels.
@@ -90,9 +90,8 @@ constexpr Shape shape_of(Features features, Kernel kernel, int channels, int val
   shape.has_adder = is_hopper && channels == 128 && kernel > Kernel::transition &&
                     kernel != Kernel::transition_backward;
   shape.added_lines = channels + (kernel == Kernel::gradient_of_x ? kMaxHeads : 0);
-  shape.groups = shape.has_adder ? 2
-                                 : (is_tf32 ? kTf32Groups[channels / 128]
-                                            : kGroups[channels / 128])[int(kernel)];
+  const int* groups = is_tf32 ? kTf32Groups[channels / 128] : kGroups[channels / 128];
+  shape.groups = shape.has_adder ? 2 : groups[int(kernel)];
   shape.threads = (shape.groups + shape.has_adder) * kWarpgroup;
   shape.resident = 1;
 
