@@ -62,10 +62,10 @@ __device__ __forceinline__ u64 matrix_descriptor(u32 start) {
 #define EVO_R24 EVO_R16 ", %8, %9, %10, %11"
 #define EVO_R40 EVO_R32 ", %16, %17, %18, %19"
 #define EVO_R72 EVO_R64 ", %32, %33, %34, %35"
-#define EVO_R128                                                                    \
-  EVO_R72                                                                           \
-      ", %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50" \
-      ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define EVO_R128                                                                \
+  EVO_R72                                                                       \
+  ", %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50" \
+  ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
 #define EVO_WGMMA_AS(TYPE, N, K, MODE, OPERANDS, ...)                                            \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k" #K ".f32." TYPE "." TYPE " {" EVO_R##N \
