@@ -61,12 +61,9 @@ struct Tile {
       reinterpret_cast<float4*>(vectors())[i] = reinterpret_cast<const float4*>(p.vectors)[i];
     }
     Slabs<T, C, Which> slabs(p, ceil_div<int>(tiles - blockIdx.x, step));
-    if constexpr (kShape.has_adder) {
-      if (is_adder) return Tray<T, C, Which>::add_up(p, tiles);
-    }
     u32 phase = 0;
 #pragma unroll 1
-    for (int first = blockIdx.x; first < tiles; first += step, phase ^= 1) {
+    for (int first = blockIdx.x; first < tiles && !is_adder; first += step, phase ^= 1) {
       const int own = first + warp / 4 * gridDim.x;
       if (own < tiles) {
         body(Tile{p, slabs, warp, own, phase});
@@ -76,6 +73,11 @@ struct Tile {
       }
     }
     Inbox<T, C, Which>::await();
+    // The others pass through with no tiles. NVRTC 12.1 would serialise the products of two
+    // branches.
+    if constexpr (kShape.has_adder) {
+      Tray<T, C, Which>::add_up(p, __shfl_sync(kAllLanes, is_adder ? tiles : 0, 0));
+    }
   }
 
   // The same tile. The compiler cannot see that, so it finds the addresses again and does not keep

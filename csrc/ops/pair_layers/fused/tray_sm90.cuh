@@ -126,11 +126,11 @@ struct Tray {
         }
       });
       ptx::wgmma_wait<0>();
+      ptx::pin(sums);
+      if (kHasHeads) ptx::pin(by_head);
       tray.pipeline().release();
     }
-    ptx::pin(sums);
-    if (kHasHeads) ptx::pin(by_head);
-    if (p.shares) store_shares(p, sums, by_head);
+    if (p.shares && tiles) store_shares(p, sums, by_head);
   }
 
  private:
