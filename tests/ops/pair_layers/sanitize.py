@@ -3,6 +3,8 @@
 import contextlib
 from unittest import mock
 
+import torch
+
 from evoformer._ops.pair_layers.fused import multiplication, self_attention, transition
 from evoformer._ops.pair_layers.gpu import KernelStages
 from evoformer._ops.pair_layers.units import FUSED_CHANNELS, FUSED_TF32_CHANNELS
@@ -25,24 +27,31 @@ def _add_product(stages, total, a, b):
     total += _product(stages, a, b)
 
 
+def _baddbmm_(out, a, b, beta, alpha):
+    return _product(None, a, b, out, alpha)
+
+
+def _line_sums(a, b, out):
+    return _product(None, a.T, b, out)
+
+
+@mock.patch.object(torch.Tensor, "baddbmm_", _baddbmm_)
 @mock.patch.multiple(
     KernelStages, product=_product, batched_product=_product, add_product=_add_product
 )
-def _results(case):
-    def line_sums(a, b, out):
-        return _product(None, a.T, b, out)
-
+def _with_products_on_the_cpu(function, case):
     with contextlib.ExitStack() as stack:
         for module in multiplication, self_attention, transition:
-            stack.enter_context(mock.patch.object(module, "line_sums", line_sums))
-        return run(case).values()
+            stack.enter_context(mock.patch.object(module, "line_sums", _line_sums))
+        return function(case)
 
 
 def calls(precision, dtype, device):
     """Makes each call, and yields its description and results."""
     if precision == "tf32":  # the general path's kernels are those of f32
         for sizes in (sizes for sizes in FUSED_SIZES if sizes[2] in FUSED_TF32_CHANNELS):
-            yield f"{sizes}", [predict(draw(*sizes, residual=True).to(device))]
+            case = draw(*sizes, residual=True).to(device)
+            yield f"{sizes}", [_with_products_on_the_cpu(predict, case)]
         return
     for turn, sizes in enumerate(SIZES + FUSED_SIZES * (dtype != F32)):
         is_mixed = turn % 2 == 0 and dtype != F32
@@ -51,4 +60,4 @@ def calls(precision, dtype, device):
         case = draw(
             *sizes, chosen, heads=3 if sizes in SIZES else 2, residual=turn < 4, dropout=dropout
         )
-        yield f"{sizes}, {chosen}", _results(case.to(device))
+        yield f"{sizes}, {chosen}", _with_products_on_the_cpu(run, case.to(device)).values()
