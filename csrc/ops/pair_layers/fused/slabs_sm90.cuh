@@ -7,6 +7,17 @@
 
 namespace evo::fused_layers {
 
+// For a pipeline's stages, in one thread. The loop keeps that in a branch: where it is only
+// predicated, racecheck reports a write by every thread.
+__device__ __forceinline__ void init_barriers(u32 first, int stages, int fillers, int releasers) {
+  if (threadIdx.x != 0) return;
+#pragma unroll 1
+  for (int stage = 0; stage < stages; ++stage) {
+    const Pipeline<1> own{first + kStageBarrierBytes * stage};
+    own.full_barrier().init(fillers), own.empty_barrier().init(releasers);
+  }
+}
+
 // Slabs that all fit are loaded once. Otherwise they go round a ring, which the first warp
 // refills ahead of itself. In a long ring that is by half a turn, so the warpgroups can drift half
 // a turn apart.
@@ -28,11 +39,7 @@ class Slabs {
   __device__ __forceinline__ Slabs(const Params& params, int passes) : p(params) {
     const u32 barriers = base + kShape.barriers;
     reads.barriers = releases.barriers = loads.barriers = barriers;
-    if (threadIdx.x < kStages) {
-      const Pipeline<kStages> own{barriers, threadIdx.x};
-      own.full_barrier().init(1);
-      own.empty_barrier().init(kShape.groups * 4);
-    }
+    init_barriers(barriers, kStages, 1, kShape.groups * 4);
     ptx::fence_async_proxy();
     __syncthreads();
     unloaded = kIsResident ? p.slab_count : passes * p.slab_count;

@@ -55,7 +55,7 @@ struct Tile {
     ptx::wait_for_previous_kernel();
     const bool is_adder = kShape.has_adder && warp / 4 == kShape.groups;
     if (!is_adder) request_first<C>(inbox_of(p, warp, blockIdx.x + warp / 4 * gridDim.x), 0);
-    if constexpr (kShape.has_adder) Tray<T, C, Which>::init_barriers();
+    if constexpr (kShape.has_adder) Tray<T, C, Which>::init_all();
 #pragma unroll 1
     for (int i = threadIdx.x; i < vector_bytes(C, sizeof(T)) / 16; i += kShape.threads) {
       reinterpret_cast<float4*>(vectors())[i] = reinterpret_cast<const float4*>(p.vectors)[i];

@@ -8,7 +8,7 @@
 #include "device/mma/sm90.cuh"
 #include "device/pipeline.cuh"
 #include "ops/pair_layers/fused/norm.cuh"
-#include "ops/pair_layers/fused/strip.cuh"
+#include "ops/pair_layers/fused/slabs_sm90.cuh"
 
 namespace evo::fused_layers {
 
@@ -22,10 +22,8 @@ struct Tray {
   int warp;   // one that fills it
   u32 phase;  // the parity of its turn
 
-  static __device__ __forceinline__ void init_barriers() {
-    if (threadIdx.x >= kShape.groups) return;
-    const auto own = Tray{4 * int(threadIdx.x), 0}.pipeline();
-    own.full_barrier().init(4), own.empty_barrier().init(4);
+  static __device__ __forceinline__ void init_all() {
+    init_barriers(Tray{}.pipeline().barriers, kShape.groups, 4, 4);
   }
 
   __device__ __forceinline__ void wait_until_empty() const { pipeline().wait_until_empty(); }
