@@ -61,6 +61,7 @@ SUITES: dict[str, list[Case]] = {
         _like_tri768("mask_of_100", masked_at=-100),
         _like_tri768("float16", dtype="float16"),
         _like_tri768("float16_large_logits", dtype="float16", deviation=3),
+        *(_like_tri768(f"float16_deviation_{n}", dtype="float16", deviation=n) for n in (8, 20)),
         _like_tri768("tf32", dtype="float32", tf32=True),
         _like_tri768("float32", dtype="float32"),
         _like_tri768("summed", summed=True),
