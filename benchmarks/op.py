@@ -28,9 +28,7 @@ class Contender:
     """`forward` is all that is timed; any change of layout has been made already."""
 
     forward: Callable[[], Tensor]
-    leaves: tuple[
-        Tensor, ...
-    ]  # the inputs and weights that get a gradient; none if it cannot train
+    leaves: tuple[Tensor, ...]  # what gets a gradient; nothing if it cannot train
     dout: Tensor
     restore: Callable[[Tensor], Tensor]  # from the output's layout to the reference's
 

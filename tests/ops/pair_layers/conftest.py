@@ -14,9 +14,8 @@ backend = backend_fixture(
 @pytest.fixture
 def fused(one_family, monkeypatch):
     """Where the fused kernels run, without a stage that each layer's general path needs."""
-    if one_family.name == "cpu" or not gpu.KernelStages((0, 0, None), BF16).has_fused_kernels(
-        64, True
-    ):
+    stages = gpu.KernelStages((0, 0, None), BF16)
+    if one_family.name == "cpu" or not stages.has_fused_kernels(64, is_training=True):
         pytest.skip("has no fused kernels")
     monkeypatch.delattr(gpu.KernelStages, "gate")
     return one_family
