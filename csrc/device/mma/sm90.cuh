@@ -61,7 +61,7 @@ struct WarpgroupMma : PackedOperands<AmpereAtom<T>> {
   }
 
   // Issues c += a b. If c has Width + 8 columns, each of the last eight adds up a's rows. `ones` is
-  // then the address of 16 rows of ones, which must lie after b.
+  // then the address, divided by 16, of 16 rows of ones, which must lie after b.
   template <int J, int K>
   static __device__ __forceinline__ void gemm_nn(float (&c)[J][4], const u32 (&a)[K][2],
                                                  SwizzledMatrix b, u32 ones) {
@@ -74,9 +74,9 @@ struct WarpgroupMma : PackedOperands<AmpereAtom<T>> {
         float (*part)[4] = c + panel * kPanelWidth / 8;
         if (8 * J > Width && panel == kPanels - 1) {
           // wgmma finds the columns past a panel at the descriptor's step. Aim that at the ones.
-          const u32 step = ones / 16 - start;
-          ptx::wgmma_registers<T, kPanelWidth + 8>(part, a + k / 8,
-                                                   descriptor(start + step * 0x10000));
+          // This is start + ((ones - start) << 16), with the constant apart from the rest.
+          const u32 both = (ones << 16) + b.origin * 0xffff0001u + (start - b.origin) * 0xffff0001u;
+          ptx::wgmma_registers<T, kPanelWidth + 8>(part, a + k / 8, descriptor(both));
         } else {
           ptx::wgmma_registers<T, kPanelWidth>(part, a + k / 8, descriptor(start));
         }

@@ -20,6 +20,24 @@ __device__ __forceinline__ float size_of(const float (*out)[4], int half) {
   return size;
 }
 
+// The scale for each of a tile's J column groups. Left alone, the compiler puts a tile's FMAs
+// first, while the special function unit waits. So given a zero that it cannot see, each pair of
+// groups is made to depend on an exponential from Lag groups before.
+template <int J, int Lag>
+struct PacedScales {
+  float scale;
+  u32 zero;
+  float at[J + Lag] = {};
+
+  __device__ __forceinline__ float operator[](int j) const { return j < Lag ? scale : at[j]; }
+
+  __device__ __forceinline__ void follow(int j, float weight) {
+    if (j % 2 == 1) return;
+    at[j + Lag] = at[j + Lag + 1] =
+        __uint_as_float(__float_as_uint(scale) | (__float_as_uint(weight) & zero));
+  }
+};
+
 template <class Mma>
 struct Softmax {
   static constexpr bool kIsNarrow = is_same<typename Mma::Element, f16>;
@@ -37,7 +55,9 @@ struct Softmax {
   static __device__ __forceinline__ void weigh_quickly(u32 (&weights)[J][2],
                                                        const float (&products)[J][4],
                                                        const float (&bias)[J][4],
-                                                       const float* factors, float scale) {
+                                                       const float* factors, float scale,
+                                                       u32 zero = 0) {
+    PacedScales<J, 3> scales{scale, zero};
     static_assert(J % 4 == 0, "factors come 32 columns at a time");
     const auto* own = reinterpret_cast<const Packet<u32, 4>*>(factors) + Mma::lane() % 4;
     Packet<u32, 4> keep;
@@ -46,7 +66,8 @@ struct Softmax {
       if (j % 4 == 0) keep = own[2 * j];
       float x[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) x[i] = ptx::exp2(fmaf(products[j][i], scale, bias[j][i]));
+      for (int i = 0; i < 4; ++i) x[i] = ptx::exp2(fmaf(products[j][i], scales[j], bias[j][i]));
+      scales.follow(j, x[0]);
       weights[j][0] = Mma::multiply(Mma::pair(x[0], x[1]), keep.at[j % 4]);
       weights[j][1] = Mma::multiply(Mma::pair(x[2], x[3]), keep.at[j % 4]);
     }
@@ -106,13 +127,29 @@ struct Softmax {
   }
 
   // Turns one tile of q k^T into logits and their weights. If any of those is too large, the caller
-  // must weigh the logits again.
-  template <int J>
-  __device__ __forceinline__ void weigh_steadily(u32 (&weights)[J][2], float (&logits)[J][4],
-                                                 const float (&bias)[J][4], const float* mask,
-                                                 float scale) const {
-    add_biases<false>(logits, bias, mask, scale);
-    exponentiate(weights, logits);
+  // must weigh the logits again. Gives the bits of the largest exponent from group First on, or 0.
+  template <int First = 0, int J>
+  __device__ __forceinline__ int weigh_steadily(u32 (&weights)[J][2], float (&logits)[J][4],
+                                                const float (&bias)[J][4], const float* mask,
+                                                float scale, u32 zero = 0) const {
+    PacedScales<J, 2> scales{scale, zero};
+    int top = 0;
+    float keys[4];
+#pragma unroll
+    for (int j = 0; j < J; ++j) {
+      if (j % 2 == 0) read_columns<Mma>(keys, mask, j);
+      float x[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        logits[j][i] = fmaf(logits[j][i], scales[j], bias[j][i]) + keys[j % 2 * 2 + i % 2];
+        x[i] = logits[j][i] - reference[i / 2];
+        if (j >= First) top = max(top, __float_as_int(x[i]));
+        x[i] = ptx::exp2(x[i]);
+      }
+      scales.follow(j, x[0]);
+      weights[j][0] = Mma::pair(x[0], x[1]), weights[j][1] = Mma::pair(x[2], x[3]);
+    }
+    return top;
   }
 
   // Turns one tile of q k^T into weights, which the caller must add to `sum`, and rescales `out`.
@@ -122,7 +159,7 @@ struct Softmax {
                                                   float (&logits)[J][4], const float (&bias)[J][4],
                                                   const float* mask, float scale,
                                                   float (&out)[OutJ][4]) {
-    add_biases<true>(logits, bias, mask, scale);
+    add_biases(logits, bias, mask, scale);
     return weigh_logits(weights, logits, out);
   }
 
@@ -198,7 +235,7 @@ struct Softmax {
     }
   }
 
-  template <bool ReplacesFalseKeys, int J>
+  template <int J>
   static __device__ __forceinline__ void add_biases(float (&logits)[J][4],
                                                     const float (&bias)[J][4], const float* mask,
                                                     float scale) {
@@ -211,7 +248,7 @@ struct Softmax {
         float& logit = logits[j + i / 4][i % 4];
         const float key = keys[i / 4 * 2 + i % 2];
         logit = fmaf(logit, scale, bias[j + i / 4][i % 4]) + key;
-        if (ReplacesFalseKeys && key == kFalseKey) logit = kFalseKeyLogit;
+        if (key == kFalseKey) logit = kFalseKeyLogit;
       }
     }
   }

@@ -109,6 +109,16 @@ def test_logits_that_rise_with_each_tile_of_keys(cuda, dtype, rise, width):
     check(cuda, lifted(case, 100 + rise * (torch.arange(300) // 64)))
 
 
+@pytest.mark.parametrize("rise", [10.5, 11.08, 11.1, 12, 44, 45, 200])
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=label)
+def test_one_key_that_rises_at_each_place_in_a_tile(cuda, dtype, rise):
+    """The steady loop judges some keys by their weights, and the others by their exponents."""
+    case = draw(rows=5, queries=64, keys=192, heads=64, dtype=dtype, mask=None)
+    spikes = torch.arange(192) == 64 + torch.arange(64).view(64, 1, 1)
+    bias = (100 + rise * spikes).expand(case.bias.shape)
+    check(cuda, case.but(q=case.q * 0, bias=bias.contiguous()), wanted=())
+
+
 @pytest.mark.parametrize("rise", [3, 9, 30])
 def test_rising_logits_behind_masked_keys_in_float16(backend, rise):
     keep = torch.arange(200) >= torch.tensor([0, 70]).view(1, 2, 1)

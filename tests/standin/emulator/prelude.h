@@ -66,6 +66,7 @@ T __ldg(const T* pointer) {
 }
 
 inline unsigned __float_as_uint(float value) { return emulator::bits_of(value); }
+inline int __float_as_int(float value) { return emulator::bits_of(value); }
 inline float __uint_as_float(unsigned bits) { return emulator::from_bits(bits); }
 
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {

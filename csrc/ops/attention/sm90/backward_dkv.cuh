@@ -70,11 +70,14 @@ struct ConsumerTask {
   __device__ __forceinline__ void loop() {
     constexpr bool kIsQuick = M == Mode::quick, kIsCareful = M == Mode::careful;
     KeyStrip<Mma> strips[L::kRows];
+    const auto load_masks = [&] {
 #pragma unroll
-    for (int r = 0; r < L::kRows; ++r) {
-      // A row past the end gets a strip past the last key, which reads nothing and is all masked.
-      strips[r].load_mask(p, work, r, r < work.rows ? c.strip_token() : p.keys);
-    }
+      for (int r = 0; r < L::kRows; ++r) {
+        // A row past the end gets a strip past the last key, which reads nothing and is all masked.
+        strips[r].load_mask(p, work, r, r < work.rows ? c.strip_token() : p.keys);
+      }
+    };
+    if (!kIsQuick) load_masks();
     // The quick loop leaves the mask to the epilogue. The compiler drops an addition of -0.
     KeyStrip<Mma> unmasked{{-0.0f, -0.0f}};
 
@@ -120,7 +123,7 @@ struct ConsumerTask {
     ptx::pin(dk), ptx::pin(dv);
 
     // Epilogue. If this is a retry, the failed attempt's stores must land before these do.
-    if (!kIsQuick) ptx::wait_for_stores();
+    kIsQuick ? load_masks() : ptx::wait_for_stores();
     c.begin_epilogue();
     bool failed = false;
 #pragma unroll

@@ -14,6 +14,8 @@ struct Consumer : Pipelines<L> {
 
   const HopperParams& params;
   const int strip = uniform_warp_index();
+  // Descriptors count in 16 bytes. Dividing only once leaves each of them a sum with a constant.
+  const u32 base16 = base / 16;
   Task task;
   bool holds_previous_task = false;
 
@@ -82,9 +84,9 @@ struct Consumer : Pipelines<L> {
   // streamed tensor `b_tensor`.
   __device__ __forceinline__ void gemm_nt(Fragment<L::kTile>& c, int a_tensor, int b_tensor,
                                           u32 stage, int r) const {
-    const u32 origin =
-        base + L::stationary(tasks.stage, 0, 0, 0) + warpgroup() * kWarpgroupRows * L::kRowBytes;
-    const SwizzledMatrix a{origin / 16, L::stationary(0, a_tensor, 0, r), L::kStationaryBox};
+    const u32 origin = base16 + tasks.stage * (L::stationary(1, 0, 0, 0) / 16) +
+                       warpgroup() * (kWarpgroupRows * L::kRowBytes / 16);
+    const SwizzledMatrix a{origin, L::stationary(0, a_tensor, 0, r), L::kStationaryBox};
     Mma::gemm_nt(c, a, streamed(stage, b_tensor, r));
   }
 
@@ -93,8 +95,11 @@ struct Consumer : Pipelines<L> {
   template <int J>
   __device__ __forceinline__ void gemm_nn(float (&c)[J][4], const OperandA<Mma, L::kTile>& a,
                                           int b_tensor, u32 stage, int r) const {
-    Mma::gemm_nn(c, a, streamed(stage, b_tensor, r), base + L::kOnes);
+    Mma::gemm_nn(c, a, streamed(stage, b_tensor, r), base16 + L::kOnes / 16);
   }
+
+  // A zero that the compiler cannot see, with which a value is made to wait for another.
+  __device__ __forceinline__ u32 hidden_zero() const { return u32(params.attention.rows) >> 31; }
 
   // ---- Epilogue: begin_epilogue(), write_result() for each row, then store_results()
 
@@ -143,8 +148,8 @@ struct Consumer : Pipelines<L> {
   __device__ __forceinline__ void sync_warpgroup() const { any_in_warpgroup(false); }
 
   __device__ __forceinline__ SwizzledMatrix streamed(u32 stage, int tensor, int r) const {
-    return {(base + L::streamed(stage, 0, 0, 0)) / 16, L::streamed(0, tensor, 0, r) - L::kStreamed,
-            L::kStreamedBox};
+    return {base16 + stage * ((L::streamed(1, 0, 0, 0) - L::kStreamed) / 16),
+            L::streamed(0, tensor, 0, r), L::kStreamedBox};
   }
 };
 

@@ -86,7 +86,7 @@ struct ConsumerTask {
           if (L::kSets == 1) ptx::wgmma_wait<0>();
           ptx::pin(logits[set]);
           Softmax<Mma>::weigh_quickly(weights[set], logits[set], bias, c.vectors(stage, r),
-                                      p.scale_log2);
+                                      p.scale_log2, c.hidden_zero());
           ptx::pin(weights[set]);
         },
         [&](LastGemm, int set, u32 stage, int r) { c.gemm_nn(out[r], weights[set], kV, stage, r); },
@@ -142,8 +142,9 @@ struct ConsumerTask {
     });
     // With no branch before the arithmetic, the compiler can interleave it with the products.
     const auto steady = steps_with([&](int set, u32 stage, int r) {
-      softmax[r].weigh_steadily(weights[set], logits[set], bias, c.vectors(stage, r), p.scale_log2);
-      if (__builtin_expect(leave_room(weights[set]), true)) return;
+      const int top = softmax[r].template weigh_steadily<kRoundedGroups>(
+          weights[set], logits[set], bias, c.vectors(stage, r), p.scale_log2, c.hidden_zero());
+      if (__builtin_expect(leave_room(weights[set], top), true)) return;
       ptx::pin(out[r]), read_sums(out, r);
       softmax[r].weigh_logits(weights[set], logits[set], out[r]);
       ptx::pin(out[r]);
@@ -168,15 +169,21 @@ struct ConsumerTask {
   }
 
   // Whether the warp's weights are finite in fp16, or in bf16 below 2^64, which leaves room for v.
-  // None is negative, so their bits are in order, and those of NaN come last.
-  static __device__ __forceinline__ bool leave_room(const OperandA<Mma, L::kTile>& weights) {
-    constexpr u32 kTooLarge = is_same<typename L::T, f16> ? 0x7c00 : 0x5f80;
-    u32 largest = weights[0][0];
+  // None is negative, so their bits are in order, and those of NaN come last. It takes fewer
+  // instructions to judge rounded weights, but the last groups go by `top`, their largest exponent,
+  // so that the verdict need not wait for their exponentials.
+  static constexpr int kRoundedGroups = 5;
+  static __device__ __forceinline__ bool leave_room(const OperandA<Mma, L::kTile>& weights,
+                                                    int top) {
+    constexpr bool kIsNarrow = Softmax<Mma>::kIsNarrow;
+    u32 largest = 0;
 #pragma unroll
-    for (int i = 1; i < L::kTile / 4; ++i) {
+    for (int i = 0; i < 2 * kRoundedGroups; ++i) {
       largest = ptx::larger_halves(largest, weights[i / 2][i % 2]);
     }
-    return __all_sync(kAllLanes, max(largest >> 16, largest & 0xffff) < kTooLarge);
+    return __all_sync(kAllLanes,
+                      (top < __float_as_int(kIsNarrow ? 15.99f : 64.0f)) &
+                          (max(largest >> 16, largest & 0xffff) < (kIsNarrow ? 0x7c00 : 0x5f80)));
   }
 
   // In a fully masked row every weight is one, so this only sums v.
@@ -216,6 +223,9 @@ struct ConsumerTask {
 
 template <class L>
 __device__ __forceinline__ void run(const HopperParams& params) {
+  // The next kernel may take over each SM as soon as this one leaves it.
+  ptx::let_next_kernel_start();
+
   // Set-up, by all warps.
   prefetch_tensor_maps(params);
   // The quick loop's products read these as eight more columns of v.

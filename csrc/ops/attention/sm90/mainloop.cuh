@@ -72,10 +72,16 @@ struct Mainloop {
   // start on one while another still runs.
   template <class... Kinds>
   __device__ __forceinline__ void run_with_one_set(Tiles& previous, Kinds&... kinds) {
+    // With one row, a tile ahead would have to be there before the one behind is released.
+    constexpr bool kLoadsAhead = L::kRows > 1;
     bool arrived = false;
+    if (kLoadsAhead) tiles.wait_until_full(), load_bias(L::bias(biases.stage, c.strip));
     const auto body = [&](int i, auto& steps) {
-      if (!arrived) tiles.wait_until_full();
-      load_bias(L::bias(biases.stage, c.strip));
+      if constexpr (!kLoadsAhead) {
+        if (!arrived) tiles.wait_until_full();
+        load_bias(L::bias(biases.stage, c.strip));
+      }
+      const bool more = i + 1 < c.task.tiles;
       Tiles next = tiles;
       next.advance();
 #pragma unroll
@@ -85,8 +91,10 @@ struct Mainloop {
           steps(FirstGemms{}, 0, tiles.stage, r);
           steps(LastGemm{}, 0, r > 0 ? tiles.stage : previous.stage, r > 0 ? r - 1 : kLastRow);
         });
-        if (r == kLastRow) arrived = next.is_full();
+        if (r == kLastRow - kLoadsAhead) arrived = next.is_full();
+        if (kLoadsAhead && r == kLastRow && more && !arrived) next.wait_until_full();
         steps(Compute{}, 0, tiles.stage, r);
+        if (kLoadsAhead && r == kLastRow) load_next_bias(more);
         if (r == 0) release_bias(), release_previous(previous, i);
       }
       previous = tiles;
@@ -130,9 +138,7 @@ struct Mainloop {
         steps(Compute{}, r % 2, tiles.stage, r);
         steps(LoadVectors{}, stage_ahead, row_ahead);
         if (r == kLastRow - 1) arrived = next.is_full();
-        if (r == kLastRow) {
-          load_bias(more ? L::bias(biases.stage, c.strip) : L::streamed(tiles.stage, 0, 0, 0));
-        }
+        if (r == kLastRow) load_next_bias(more);
         ptx::wgmma_wait<0>();
         if (kReleaseAtOnce ? r == kLastRow && more : r == 0) release_bias();
         if (r == 0) release_previous(previous, i);
@@ -173,17 +179,21 @@ struct Mainloop {
     }
   }
 
+  // After the last tile it reads memory that is not being refilled, which spares a branch.
+  __device__ __forceinline__ void load_next_bias(bool exists) {
+    load_bias(exists ? L::bias(biases.stage, c.strip) : L::streamed(tiles.stage, 0, 0, 0));
+  }
+
   // An arrival does not wait for earlier loads, and loads can queue behind wgmma's reads for so
   // long that TMA refills the stage first. So the barrier's address is made to depend on every
-  // load, through a zero that the compiler cannot see. A fence would be slower, since it would also
+  // load, through a hidden zero. A fence would be slower, since it would also
   // wait for the bias gradient's atomic adds.
   __device__ __forceinline__ void release_bias() {
     u32 bits = 0;
 #pragma unroll
     for (int j = 0; j < L::kTile / 8; j += 1 + L::kPackedBias) bits |= __float_as_uint(bias[j][0]);
-    const u32 zero = c.params.attention.rows >> 31;
     __syncwarp();
-    ptx::barrier_arrive_once(biases.empty_barrier().address + (bits & zero));
+    ptx::barrier_arrive_once(biases.empty_barrier().address + (bits & c.hidden_zero()));
     biases.advance();
   }
 };
