@@ -40,16 +40,27 @@ struct Tf32Mma : PlainLanes {
     sum_float_rows<PlainLanes>(sums, a);
   }
 
-  // To ldmatrix, a float is two 16-bit values, which puts each where the instruction wants it.
-  template <int J>
-  static __device__ __forceinline__ void gemm_nt(float (&c)[J][4], const float* a, const float* b) {
+  // A strip that is kept in registers, for many products.
+  struct Held {
+    u32 steps[Width / 8][4];
+  };
+
+  static __device__ __forceinline__ Held hold(const float* a) {
+    Held held;
+#pragma unroll
+    for (int k = 0; k < Width; k += 8) load_step(held.steps[k / 8], a, k);
+    return held;
+  }
+
+  // `a` is in shared memory, or held.
+  template <int J, class Strip>
+  static __device__ __forceinline__ void gemm_nt(float (&c)[J][4], const Strip& a, const float* b) {
     clear(c);
-    a += lane() % 16 * kRow + lane() / 16 * 4;
     b += (lane() % 8 + lane() / 16 * 8) * kRow + (lane() & 8) / 2;
 #pragma unroll 4
     for (int k = 0; k < Width; k += 8) {
       u32 left[4];
-      ptx::load_matrices(left, a + k);
+      load_step(left, a, k);
 #pragma unroll
       for (int j = 0; j < J; j += 2) {
         u32 right[4];
@@ -93,6 +104,16 @@ struct Tf32Mma : PlainLanes {
 
  private:
   static constexpr int kAtOnce = Width == 16 ? 2 : 4;
+
+  // To ldmatrix, a float is two 16-bit values, which puts each where the instruction wants it.
+  static __device__ __forceinline__ void load_step(u32 (&left)[4], const float* a, int k) {
+    ptx::load_matrices(left, a + lane() % 16 * kRow + lane() / 16 * 4 + k);
+  }
+
+  static __device__ __forceinline__ void load_step(u32 (&left)[4], const Held& a, int k) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) left[i] = a.steps[k / 8][i];
+  }
 };
 
 }  // namespace evo

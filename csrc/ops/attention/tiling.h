@@ -15,6 +15,7 @@ struct Tiling {
   int strips, rows, tile, stages;
   int resident;  // blocks that should fit on one SM
   int threads, shared_bytes;
+  bool holds_strips;  // in registers, so that each tile's products need not load them again
 
   constexpr int tokens() const { return strips * kStrip; }
 };
@@ -40,7 +41,9 @@ constexpr Tiling warp_mma_tiling(Features features, Precision precision, int wid
   // Floats double the traffic from L2. Hopper has the shared memory to spread it over more work.
   const bool narrow_tf32 = precision == Precision::tf32 && width <= 32;
   const bool shares_floats = narrow_tf32 && features.has(kTma);
-  if (shares_floats) t.rows = 2, t.strips = kernel == Kernel::forward ? 8 : 4;
+  if (shares_floats)
+    t.rows = kernel == Kernel::dkv ? 1 : 2, t.strips = kernel == Kernel::dq ? 4 : 8;
+  t.holds_strips = shares_floats && kernel == Kernel::dkv;
 
   // Compute capabilities 8.6, 8.9 and 12.x allow a block only 99 KB. Older GPUs get less still, so
   // that a second block fits and runs while the first waits for its loads.

@@ -131,6 +131,7 @@ struct BackwardDkv : Block<Config, Kernel::dkv> {
   template <bool Careful>
   __device__ __forceinline__ void loop(int end) {
     const auto source = B::query_source();
+    const auto k = B::lasting_strips(0), v = B::lasting_strips(1);
     Fragment<kTile> bias;
     B::stream(0, end, p.keys, source, bias, [&](const typename B::Stage& stage, int) {
 #pragma unroll
@@ -138,8 +139,8 @@ struct BackwardDkv : Block<Config, Kernel::dkv> {
         if (r > 0 && r >= work.rows) break;
         Fragment<kTile> products, dweights;
         OperandA<Mma, kTile> weights, dlogits;
-        Mma::gemm_nt(products, B::strip(0, r), stage.tensor[0][r][0]);
-        Mma::gemm_nt(dweights, B::strip(1, r), stage.tensor[1][r][0]);
+        Mma::gemm_nt(products, k(r), stage.tensor[0][r][0]);
+        Mma::gemm_nt(dweights, v(r), stage.tensor[1][r][0]);
         Columns<kTile> shift, delta;
         read_columns<Mma>(shift, stage.vectors[r] + kShift * kTile);
         strips[r].template weigh<Careful>(weights, products, bias, shift, stage.vectors[r],

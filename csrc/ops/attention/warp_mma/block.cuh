@@ -53,6 +53,17 @@ struct Block {
     return shared.stationary[tensor][r][threadIdx.x / 32 * kStrip];
   }
 
+  // A function that gives each row's strip, as an operand of many products.
+  __device__ __forceinline__ auto lasting_strips(int tensor) const {
+    if constexpr (kTiling.holds_strips) {
+      static_assert(kRows == 1, "the registers hold one row");
+      await_loads(shared.stationary[tensor]);
+      return [held = Mma::hold(strip(tensor, 0))](int) { return held; };
+    } else {
+      return [this, tensor](int r) { return strip(tensor, r); };
+    }
+  }
+
   // A thread's address in a tensor. It copies the same channels of every token that it copies, so
   // the address is worked out once.
   struct Cursor {
@@ -142,7 +153,7 @@ struct Block {
     if (begin >= end) return await_loads();
     begin = begin / kTile * kTile;
     if (kStages == 2) fill(shared.stages[0], source, begin);
-    if constexpr (kIsTf32) {
+    if constexpr (kIsTf32 && !kTiling.holds_strips) {
       SharedCopy::wait();
 #pragma unroll
       for (auto& tiles : shared.stationary) round_own_chunks(tiles);
