@@ -10,12 +10,11 @@ bool can_start_early(const PlanState& state) {
 
 }  // namespace
 
-int Queue::launch(int slot, i64 blocks, int threads, const void* params, Start start,
-                  int unused_shared_bytes) const {
+int Queue::launch(int slot, i64 blocks, int threads, const void* params, Start start) const {
   const PlanState& state = state_of(*call_.plan);
   constexpr int kProgrammaticSerialization = 6;
   LaunchAttribute attribute{kProgrammaticSerialization, {1}};
-  const u32 shared_bytes = call_.plan->kernels[slot].shared_bytes - unused_shared_bytes;
+  const u32 shared_bytes = call_.plan->kernels[slot].shared_bytes;
   const LaunchConfig config{{u32(blocks), 1, 1}, {u32(threads), 1, 1},
                             shared_bytes,        call_.stream,
                             &attribute,          start == Start::early && can_start_early(state)};

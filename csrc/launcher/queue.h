@@ -14,8 +14,8 @@ class Queue {
   Queue(const evo_call& call, evo_error* error) : error(error), call_(call) {}
 
   // Each kernel takes one structure, by value.
-  int launch(int slot, i64 blocks, int threads, const void* params, Start start = Start::in_order,
-             int unused_shared_bytes = 0) const;
+  int launch(int slot, i64 blocks, int threads, const void* params,
+             Start start = Start::in_order) const;
 
   template <class T>
   T* workspace(i64 offset) const {

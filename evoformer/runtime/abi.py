@@ -116,7 +116,8 @@ def op_facts(problem: type[OpProblem]) -> dict[str, int]:
 def _facts(
     enums: Iterable[type[enum.Enum]], structures: Iterable[type[ctypes.Structure]]
 ) -> dict[str, int]:
-    found = {f"EVO_{member.name}": int(member.value) for kind in enums for member in kind}
+    members = (named for kind in enums for named in kind.__members__.items())
+    found = {f"EVO_{name}": int(member.value) for name, member in members}
     for structure in structures:
         name = structure.__name__
         found[f"sizeof({name})"] = ctypes.sizeof(structure)

@@ -14,6 +14,22 @@ __device__ __forceinline__ u32 shared_address(const void* pointer) {
   return static_cast<u32>(__cvta_generic_to_shared(pointer));
 }
 
+// These hide how an address was found, so that constants added to it stay immediate offsets. The
+// compiler would otherwise move them into the index, and find or keep each sum by itself.
+template <class T>
+__device__ __forceinline__ T* global_base(T* pointer) {
+  asm("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
+template <class T>
+__device__ __forceinline__ T* shared_base(T* pointer) {
+  u32 address = shared_address(pointer);
+  asm("" : "+r"(address));
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 // Programmatic dependent launch: lets the stream's next kernel start before this one has ended, if
 // it was launched with that attribute. Only families with kDependentLaunch ever are.
 __device__ __forceinline__ void let_next_kernel_start() {

@@ -73,6 +73,14 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global, boo
                : "memory");
 }
 
+// The same, and L2 fetches the 256 bytes round them, for neighbours that will soon want those.
+__device__ __forceinline__ void copy_async_ahead(void* shared, const void* global, bool present) {
+  asm volatile(
+      "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+      "l"(global), "r"(present ? 16 : 0)
+      : "memory");
+}
+
 // Waits for all of this thread's copies.
 __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");

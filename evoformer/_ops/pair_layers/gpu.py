@@ -9,7 +9,7 @@ from evoformer._ops.pair_layers.stages import Gated, Norm, aligned
 from evoformer._ops.pair_layers.units import FUSED_CHANNELS, FUSED_TF32_CHANNELS, fuses
 from evoformer._torch import plans, precision
 from evoformer._torch.placement import Place
-from evoformer.archs.families import FAMILIES
+from evoformer.archs.families import FAMILIES, Family
 from evoformer.archs.gpus import Version
 from evoformer.runtime import devices
 from evoformer.runtime.plan import dense_strides
@@ -25,9 +25,13 @@ class KernelStages:
         self._ordinal, self._stream, self.allocate = place
         self.place, self.dtype = place, dtype
 
-    def has_fused_kernels(self, channels: int, is_training: bool) -> bool:
+    def family(self) -> Family | None:
         module = devices.device(self._ordinal).selection.module
-        if module is None or not fuses(FAMILIES[module.family]):
+        return None if module is None else FAMILIES[module.family]
+
+    def has_fused_kernels(self, channels: int, is_training: bool) -> bool:
+        family = self.family()
+        if family is None or not fuses(family):
             return False
         if self.dtype is not _FLOAT32:
             return channels in FUSED_CHANNELS

@@ -20,11 +20,6 @@ def fuses(family: Family) -> bool:
     return family.has(Feature.MMA_M16N8K16)
 
 
-def has_adders(family: Family, channels: int) -> bool:
-    """As shape_of in csrc/ops/pair_layers/fused/params.h decides."""
-    return family.has(Feature.WGMMA) and channels == 128
-
-
 def units_of(family: Family) -> Iterator[UnitSource]:
     for precision in "f16", "bf16", "f32":
         name = f"pair_layers_{precision}"

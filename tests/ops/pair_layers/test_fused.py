@@ -41,6 +41,16 @@ def test_every_block_goes_round_its_ring_many_times(cuda, layer, channels):
     check(cuda, draw(layer, 231, channels, factor=4, heads=4, residual=True, offset=300))
 
 
+@pytest.mark.parametrize("precision", HALVES, ids=str)
+@pytest.mark.parametrize("channels", FUSED_CHANNELS)
+def test_a_token_of_equal_channels_is_normalised_to_zero(fused, channels, precision):
+    case = draw("swiglu", 3, channels, precision, residual=False).to(fused.device)
+    levels = torch.tensor([0, 0.1, -3.3, 1e3 / 7, -1234.567, 6e4, 1e-3, 77.7, 9999.9])
+    x = levels.view(3, 3, 1).to(case.x).expand_as(case.x).contiguous()
+    updates = predict(case.but(x=x)).view(9, channels)
+    assert torch.equal(updates, updates[:1].expand_as(updates))
+
+
 @pytest.mark.parametrize("layer", LAYERS[1:5:2] + TRANSITIONS[:1])
 def test_frozen_weights(fused, layer):
     case = draw(layer, 5, 64).to(fused.device)

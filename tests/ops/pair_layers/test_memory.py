@@ -11,7 +11,7 @@ from evoformer._ops.pair_layers.fused.stages import FusedStages
 from evoformer._torch import placement, plans
 from tests.ops.common import BF16, F16, F32
 from tests.ops.pair_layers.cases import ONE_OF_EACH, Precision, draw, predict, run
-from tests.standin.driver import A10
+from tests.standin.driver import A10, H100
 from tests.standin.machine import Machine
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.4", reason="needs a newer profiler")
@@ -20,9 +20,9 @@ SIDE, CHANNELS = 96, 128
 
 
 @contextlib.contextmanager
-def on_an_idle_gpu(folder):
+def on_an_idle_gpu(folder, model=A10):
     """Launches do nothing here, so tensors on the CPU come and go as they would on a GPU."""
-    with pytest.MonkeyPatch.context() as patch, Machine(folder, [A10]).active():
+    with pytest.MonkeyPatch.context() as patch, Machine(folder, [model]).active():
         patch.setattr(placement, "locate", lambda t: (0, 0, placement.allocator(t.device)))
         patch.setattr(plans, "cache", {})
         yield
@@ -79,6 +79,14 @@ def test_the_fused_peak_is_what_the_docs_give(
     case = draw(layer, 2 * SIDE, CHANNELS, hidden, Precision(BF16, BF16), **options)
     assert forward <= peak_tensors(predict, case) < forward + 0.4
     assert training - 1 < peak_tensors(run, case) < training + 0.4
+
+
+def test_an_adder_spares_the_multiplication_a_tensor(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu.KernelStages, "batched_product", lambda *_: None)
+    monkeypatch.setattr(fused.multiplication, "line_sums", lambda *_: None)
+    case = draw("outgoing", 4 * SIDE, CHANNELS, CHANNELS, Precision(BF16, BF16), residual=True)
+    with on_an_idle_gpu(tmp_path, H100):
+        assert 11 < peak_tensors(run, case) < 11.4
 
 
 @pytest.mark.parametrize(("channels", "side"), [(64, 513), (128, 369), (256, 257)])

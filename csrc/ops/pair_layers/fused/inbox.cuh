@@ -29,7 +29,8 @@ struct Inbox {
   template <int Width = C>
   __device__ __forceinline__ void request(const Stream& stream, int channel = 0) const {
     if (!holds(stream)) return strip.template prefetch<Width>(stream, channel);
-    request_lines<Width>({strip.template at<T>(stream, 0), strip.template at<T>(stream, 1)},
+    request_lines<Width>({strip.template own_channels<T>(stream, 0, channel),
+                          strip.template own_channels<T>(stream, 1, channel)},
                          channel);
   }
 
@@ -39,6 +40,14 @@ struct Inbox {
     Operand<T, Width> pairs;
     take_lines<Width>(pairs, channel);
     widen_all<T, Width>(values, pairs);
+  }
+
+  // For a stream that holds T.
+  __device__ __forceinline__ void take(Pairs pairs, const Stream& stream) const {
+    if (kExists) return take_lines<C>(pairs, 0);
+    load_pairs<T, C>(pairs, [&](int channel, int half) {
+      return strip.template own_channels<T>(stream, half) + channel;
+    });
   }
 
   // Part of a stream that has left the inbox, to make room, before there are registers to widen it.
@@ -70,7 +79,8 @@ struct Inbox {
   template <int Width = C>
   __device__ __forceinline__ void request(const Matrix& matrix, int column = 0) const {
     if (!kExists) return strip.template prefetch<Width>(matrix, column);
-    request_lines<Width>({strip.line(matrix, 0), strip.line(matrix, 1)}, column);
+    request_lines<Width>(
+        {strip.own_columns(matrix, 0, column), strip.own_columns(matrix, 1, column)}, column);
   }
 
   template <int Width = C>
@@ -84,12 +94,12 @@ struct Inbox {
   template <int Width = C>
   __device__ __forceinline__ void request_planes(const Matrix& planes, int channel = 0) const {
     if (!kExists) return strip.template prefetch_planes<Width>(planes, channel);
-    const T* own = strip.plane(planes, channel + channel_of(lane / 2)) + lane % 2 * 8;
+    const T* own =
+        ptx::global_base(strip.plane(planes, channel + channel_of(lane / 2)) + lane % 2 * 8);
     __syncwarp();
 #pragma unroll
     for (int n = 0; n < Width / 16; ++n) {
-      copy(place(channel, n / 2) + n % 2 * kPass + 16 * lane,
-           own + channel_of(16 * n) * planes.pitch);
+      copy(place(channel, 16) + n * kPass, own + channel_of(16 * n) * planes.pitch);
     }
   }
 
@@ -101,7 +111,7 @@ struct Inbox {
     } else {
 #pragma unroll
       for (int j = 0; j < Width / 8; ++j) {
-        raw[j] = reinterpret_cast<const uint2*>(place(channel, j / 4))[j % 4 * 32 + lane];
+        raw[j] = reinterpret_cast<const uint2*>(place(channel, 8))[32 * j];
       }
     }
   }
@@ -113,34 +123,31 @@ struct Inbox {
     return kExists && stream.type != Type::f32;
   }
 
-  // Of the 32 channels that come `group` groups after `column`.
-  __device__ __forceinline__ char* place(u32 column, int group) const {
-    return room + (column % C + 32 * group) * kStrip * sizeof(T);
+  // The lane's first, if it moves this many bytes at a time. Each 16 channels take one pass.
+  __device__ __forceinline__ char* place(u32 column, int bytes) const {
+    return ptx::shared_base(ptx::shared_base(room + bytes * lane) +
+                            column % C * kStrip * sizeof(T));
   }
 
   // Strips past the end would all ask for the last token, and queue for it.
   __device__ __forceinline__ void copy(char* destination, const void* source) const {
-    ptx::copy_async(destination, source, strip.first < strip.p.tokens);
+    ptx::copy_async_ahead(destination, source, strip.first < strip.p.tokens);
   }
 
   template <int Width>
-  __device__ __forceinline__ void request_lines(const T* const (&lines)[2], int column) const {
+  __device__ __forceinline__ void request_lines(const T* const (&own)[2], int column) const {
     __syncwarp();
 #pragma unroll
     for (int n = 0; n < Width / 16; ++n) {
-      const T* own = lines[n % 2] + column + 8 * strip.t;
-      copy(place(column, n / 2) + n % 2 * kPass + 16 * lane, own + n / 2 * 32);
+      copy(place(column, 16) + n * kPass, own[n % 2] + n / 2 * 32);
     }
   }
 
   template <int Width>
   __device__ __forceinline__ void take_lines(Pairs pairs, int column) const {
-#pragma unroll
-    for (int n = 0; n < Width / 16; ++n) {
-      auto raw = load<T>(place(column, n / 2) + n % 2 * kPass + 16 * lane, 0);
-#pragma unroll
-      for (int w = 0; w < 4; ++w) pairs[n / 2 * 4 + w][n % 2] = raw.word(w);
-    }
+    load_pairs<T, Width>(pairs, [&](int channel, int half) {
+      return place(column, 16) + (channel / 16 + half) * kPass;
+    });
   }
 
   template <int Width>

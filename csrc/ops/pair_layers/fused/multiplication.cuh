@@ -53,18 +53,25 @@ __device__ __forceinline__ void run(const Tile<T, C, Kernel::edges>& tile) {
   float keep[2];
   tile.normalise_x(y, [&] { tile.request_next(); });
   mask.to_factors(keep, tile.strip, y);
+  Operand<T, 32> edges = {};
+  const auto write = [&](int line, int count) {
+    tile.strip.template write_planes<32>(p.planes, line, edges, count);
+  };
+  int line = 0;
 #pragma unroll 1
-  for (int line = 0; line < p.lines; line += 32) {
+  for (; line < p.lines; line += 32) {
     Fragment<64> both;
-    tile.slabs.project(both, y), tile.slabs.finish(both);
-    tile.add_gated_biases(both, p.first_line + line, 2 * C);
-    Fragment<32> gated;
-    for_each_value<32>(
-        [&](int j, int i) { gated[j][i] = both[j][i] * sigmoid<T>(both[4 + j][i], keep[i / 2]); });
-    Operand<T, 32> edges;
-    round_to_pairs<T, 32>(edges, gated);
-    tile.strip.template write_planes<32>(p.planes, line, edges, p.lines - line);
+    tile.slabs.project(both, y);
+    // Each slab's edges leave while the next one's product runs.
+    if (line > 0) write(line - 32, 32);
+    tile.slabs.finish(both);
+    tile.add_gated_biases(both, p.first_line + line, 2 * C, kGateScale<T>);
+    for_each_value<32>([&](int j, int i) {
+      both[j][i] *= scaled_sigmoid<T>(both[4 + j][i], kGateScale<T> * keep[i / 2]);
+    });
+    round_to_pairs<T, 32>(edges, both);
   }
+  write(line - 32, p.lines + 32 - line);
 }
 
 // The edges' gradients -> those of their projections, and on to x's where registers allow. The
@@ -105,11 +112,12 @@ __device__ __forceinline__ void run(const Tile<T, C, Kernel::edges_backward>& ti
     }
     tile.slabs.finish(both);
     tile.add_gated_biases(both, line, 2 * C);
-    Fragment<32> dedges;
-    Strip<T>::widen_planes(dedges, raw);
+    Operand<T, 32> dedges;
+    Strip<T>::by_tokens(dedges, raw);
     for_each_value<32>([&](int j, int i) {
       const float open = sigmoid<T>(both[4 + j][i]);
-      const float dvalue = keep[i / 2] == 0.0f ? 0.0f : dedges[j][i] * keep[i / 2] * open;
+      const float dvalue =
+          keep[i / 2] == 0.0f ? 0.0f : widen_at<T>(dedges, j, i) * keep[i / 2] * open;
       both[4 + j][i] = dvalue * both[j][i] * (1.0f - open);
       both[j][i] = dvalue;
     });
@@ -148,7 +156,9 @@ __device__ __forceinline__ void standardise_product(const Tile<T, C, Which>& til
   tile.inbox.await();
   tile.inbox.take_planes(raw, p.planes);
   request();
-  Strip<T>::widen_planes(product, raw);
+  Operand<T, C> pairs;
+  Strip<T>::by_tokens(pairs, raw);
+  centre<T, C>(product, pairs);
   const float squared = p.shrinkage ? *p.shrinkage * *p.shrinkage : 1.0f;
   standardise<C>(product, reciprocals, p.eps * (squared * squared), p.scale);
 }
@@ -167,15 +177,17 @@ __device__ __forceinline__ void run(const Tile<T, C, Kernel::product>& tile) {
   tile.normalise_x(y, [] {});
 #pragma unroll 1
   for (int channel = 0; channel < C; channel += 64) {
-    const auto x = tile.afresh().template hold_residual<64>(p.x, channel);
     Fragment<64> value, gate;
-    tile.slabs.project(gate, y), tile.slabs.finish(gate);
+    tile.slabs.project(gate, y);
+    const auto x = tile.afresh().template hold_residual<64>(p.x, channel);
+    tile.slabs.finish(gate);
     tile.slabs.project(value, normalised);
-    tile.template add_bias<64>(gate, (kBiases + 4) * C + channel);
-    for_each_value<64>([&](int j, int i) { gate[j][i] = sigmoid<T>(gate[j][i]); });
+    tile.template add_bias<64>(gate, (kBiases + 4) * C + channel, kGateScale<T>);
+    for_each_value<64>([&](int j, int i) { gate[j][i] = opening<T>(gate[j][i]); });
     tile.slabs.finish(value);
-    tile.template add_bias<64>(value, kOutBias * C + channel);
-    for_each_value<64>([&](int j, int i) { value[j][i] *= gate[j][i]; });
+    tile.template add_bias<64>(value, kOutBias * C + channel, kGateScale<T>);
+    for_each_value<64>(
+        [&](int j, int i) { value[j][i] = let_through<T>(gate[j][i], value[j][i]); });
     tile.afresh().finish(value, x);
   }
 }

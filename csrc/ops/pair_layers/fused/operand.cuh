@@ -78,12 +78,31 @@ __device__ __forceinline__ void multiply_chunks(float (&c)[4], Pairs a, u32 b0, 
   }
 }
 
-// For bfloat16 it takes one special function, and not two. The result is then within 1e-5, and down
-// to a gate of -13 relatively closer than if the gate were rounded to bfloat16.
+// For bfloat16 a sigmoid takes one special function, and not two. The result is then within 1e-5,
+// and down to a gate of -13 relatively closer than if the gate were rounded to bfloat16. That
+// function wants half the gate, and packed weights can hold the half with no rounding.
 template <class T>
-__device__ __forceinline__ float sigmoid(float x, float factor = 1.0f) {
-  if (is_same<T, bf16>) return fmaf(ptx::tanh(0.5f * x), 0.5f * factor, 0.5f * factor);
-  return factor * ptx::reciprocal(1.0f + ptx::exp2(-kLog2e * x));
+constexpr float kGateScale = is_same<T, bf16> ? 0.5f : 1.0f;
+
+// factor * sigmoid(x), from both times kGateScale, is let_through(opening(x), factor).
+template <class T>
+__device__ __forceinline__ float opening(float x) {
+  return is_same<T, bf16> ? ptx::tanh(x) : ptx::reciprocal(1.0f + ptx::exp2(-kLog2e * x));
+}
+
+template <class T>
+__device__ __forceinline__ float let_through(float opening, float factor) {
+  return is_same<T, bf16> ? fmaf(opening, factor, factor) : opening * factor;
+}
+
+template <class T>
+__device__ __forceinline__ float scaled_sigmoid(float x, float factor) {
+  return let_through<T>(opening<T>(x), factor);
+}
+
+template <class T>
+__device__ __forceinline__ float sigmoid(float x) {
+  return scaled_sigmoid<T>(kGateScale<T> * x, kGateScale<T>);
 }
 
 }  // namespace evo::fused_layers

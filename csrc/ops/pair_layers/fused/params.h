@@ -59,6 +59,7 @@ enum Side { kOutputs, kInputs };
 
 // A block that sums part of such a gradient has a share of its own. No Hopper GPU has more SMs.
 constexpr int kShares = 144;
+constexpr int kAdderChannels = 128;  // only on Hopper
 
 struct Shape {
   int groups;       // of four warps, that take tiles
@@ -76,7 +77,7 @@ constexpr Shape shape_of(Features features, Kernel kernel, int channels, int val
   constexpr int kGroups[][10] = {
       {4, 4, 4, 4, 4, 4, 4, 4, 3, 4},
       {4, 3, 3, 3, 3, 2, 2, 3, 2, 3},
-      {2, 2, 2, 2, 2, 2, 2, 2, 2, 2},
+      {3, 2, 2, 2, 2, 2, 2, 2, 2, 2},
   };
   constexpr int kTf32Groups[][5] = {{4, 3, 4, 3, 3}, {3, 2, 3, 2, 2}};
   // The most that each kernel multiplies by, in matrices of channels by channels.
@@ -87,7 +88,7 @@ constexpr Shape shape_of(Features features, Kernel kernel, int channels, int val
 
   Shape shape{};
   shape.has_inbox = !is_tf32 && (is_hopper ? !needs_long_ring : channels == 64);
-  shape.has_adder = is_hopper && channels == 128 && kernel > Kernel::transition &&
+  shape.has_adder = is_hopper && channels == kAdderChannels && kernel > Kernel::transition &&
                     kernel != Kernel::transition_backward;
   shape.added_lines = channels + (kernel == Kernel::gradient_of_x ? kMaxHeads : 0);
   const int* groups = is_tf32 ? kTf32Groups[channels / 128] : kGroups[channels / 128];
@@ -135,6 +136,7 @@ struct Params {
 
   int first_line, lines, heads;
   bool has_biases, is_gated, is_residual;
+  bool follows_packing;  // so the weights may not be ready when it starts
   float eps, scale;
 };
 
@@ -151,8 +153,11 @@ struct Weight {
 
 enum SlabKind : u8 {
   kProjects = 0,
-  kAccumulates = 1,  // its lines are the terms of a sum
-  kByColumns = 2,    // they are columns of the weight, and not rows
+  kAccumulates = 1,   // its lines are the terms of a sum
+  kByColumns = 2,     // they are columns of the weight, and not rows
+  kScalesValues = 4,  // its first half is multiplied by kGateScale
+  kScalesGates = 8,   // its second half is
+  kScalesAll = kScalesValues | kScalesGates,
 };
 
 // Each half of its lines is a run of one weight's.

@@ -53,9 +53,10 @@ __device__ __forceinline__ void run(const Tile<T, C, Kernel::attended>& tile) {
       inbox.request(p.x);
     }
     tile.slabs.finish(gate);
-    tile.template add_bias<64>(gate, (kBiases + 3) * C + line);
+    tile.template add_bias<64>(gate, (kBiases + 3) * C + line, kGateScale<T>);
+    // The output's weight holds the scale that these values lack.
     for_each_value<64>([&](int j, int i) {
-      gate[j][i] = sigmoid<T>(gate[j][i]) * widen_at<T>(gated + line / kChunk<T>, j, i);
+      gate[j][i] = scaled_sigmoid<T>(gate[j][i], widen_at<T>(gated + line / kChunk<T>, j, i));
     });
     round_to_pairs<T, 64>(gated + line / kChunk<T>, gate);
   }

@@ -12,11 +12,9 @@ class Slabs {
   static constexpr int kBytes = slab_bytes(Channels, sizeof(T));
 
  public:
-  // Ends with a barrier for the whole block.
   __device__ __forceinline__ Slabs(const Params& params, int passes)
       : p(params), unloaded(passes * params.slab_count) {
     refill();
-    __syncthreads();
   }
 
   __device__ __forceinline__ void project(Fragment<kSlabLines>& c, Operand<T, Channels>& a) {
@@ -48,8 +46,9 @@ class Slabs {
 
   __device__ __forceinline__ void refill() {
     if (unloaded == 0) return;
-    char* const destination = ptx::dynamic_shared() + stage * kBytes + 16 * threadIdx.x;
-    const char* source = p.slabs + next * kBytes + 16 * threadIdx.x;
+    char* const destination =
+        ptx::shared_base(ptx::dynamic_shared() + stage * kBytes + 16 * threadIdx.x);
+    const char* source = ptx::global_base(p.slabs + next * kBytes + 16 * threadIdx.x);
 #pragma unroll
     for (int i = 0; i < kBytes; i += 16 * kThreads) {
       if (i + 16 * threadIdx.x < kBytes) ptx::copy_async(destination + i, source + i, true);

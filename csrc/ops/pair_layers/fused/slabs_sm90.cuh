@@ -35,7 +35,7 @@ class Slabs {
   static constexpr bool kRefillsFirst = Channels == 256 && Which == Kernel::transition;
 
  public:
-  // Ends with a barrier for the whole block.
+  // Has a barrier for the whole block.
   __device__ __forceinline__ Slabs(const Params& params, int passes) : p(params) {
     const u32 barriers = base + kShape.barriers;
     reads.barriers = releases.barriers = loads.barriers = barriers;

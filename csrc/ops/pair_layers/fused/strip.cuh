@@ -11,6 +11,17 @@ namespace evo::fused_layers {
 using pair_layers::load;
 using pair_layers::Raw;
 
+// address(channel, half) gives the lane's share of the 32 channels that start there, for one token.
+template <class T, int Width, class Address>
+__device__ __forceinline__ void load_pairs(Pairs pairs, Address address) {
+#pragma unroll
+  for (int n = 0; n < Width / 16; ++n) {
+    auto raw = load<T>(address(n / 2 * 32, n % 2), 0);
+#pragma unroll
+    for (int w = 0; w < raw.kWords; ++w) pairs[n / 2 * raw.kWords + w][n % 2] = raw.word(w);
+  }
+}
+
 template <class T>
 struct Strip {
   const Params& p;
@@ -49,7 +60,7 @@ struct Strip {
     Raw<Element> raw[Width / 32][2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Element* own = at<Element>(stream, half) + channel + 8 * t;
+      const Element* own = own_channels<Element>(stream, half, channel);
 #pragma unroll
       for (int q = 0; q < Width / 32; ++q) raw[q][half] = load<Element>(own, 32 * q);
     }
@@ -96,16 +107,19 @@ struct Strip {
     return static_cast<Element*>(stream.data) + places[half].offset(stream);
   }
 
+  // The lane's eight of the 32 channels that start at `channel`.
+  template <class Element>
+  __device__ __forceinline__ Element* own_channels(const Stream& stream, int half,
+                                                   int channel = 0) const {
+    return ptx::global_base(ptx::global_base(at<Element>(stream, half) + 8 * t) + channel);
+  }
+
   // ---- Matrices with a line for each token. One that is null is not written.
 
   template <int Width>
   __device__ __forceinline__ void read(Pairs pairs, const Matrix& matrix, int column) const {
-#pragma unroll
-    for (int n = 0; n < Width / 16; ++n) {
-      auto raw = load<T>(line(matrix, n % 2) + column + 8 * t, n / 2 * 32);
-#pragma unroll
-      for (int w = 0; w < raw.kWords; ++w) pairs[n / 2 * raw.kWords + w][n % 2] = raw.word(w);
-    }
+    load_pairs<T, Width>(
+        pairs, [&](int channel, int half) { return own_columns(matrix, half, column) + channel; });
   }
 
   template <int Width>
@@ -115,7 +129,7 @@ struct Strip {
       const int j = n / 2 * 4, half = n % 2;
       const u32 words[4] = {pairs[j][half], pairs[j + 1][half], pairs[j + 2][half],
                             pairs[j + 3][half]};
-      T* const own = line(matrix, half) + column + 8 * t;
+      T* const own = own_columns(matrix, half, column);
       ptx::store_streaming_if(matrix.data && token(half) < p.tokens, own + 8 * j, words);
     }
   }
@@ -128,8 +142,8 @@ struct Strip {
       if constexpr (kIsTf32<T>) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          write_eight(token(half) < p.tokens, line(matrix, half) + column + part, values + part / 8,
-                      half);
+          write_eight(token(half) < p.tokens, own_columns(matrix, half, column) + part,
+                      values + part / 8, half);
         }
       } else {
         Operand<T, 32> pairs;
@@ -149,6 +163,10 @@ struct Strip {
     return static_cast<T*>(matrix.data) + min(token(half), p.tokens - 1) * matrix.pitch;
   }
 
+  __device__ __forceinline__ T* own_columns(const Matrix& matrix, int half, int column) const {
+    return ptx::global_base(ptx::global_base(line(matrix, half) + 8 * t) + column);
+  }
+
   // ---- Planes, which hold a whole number of strips. A lane moves 8 bytes of a plane at a time:
   // two tokens of its own in TF32, and otherwise four, which the warp transposes.
 
@@ -163,12 +181,11 @@ struct Strip {
   }
 
   template <int Chunks>
-  static __device__ __forceinline__ void widen_planes(Values values, const uint2 (&raw)[Chunks]) {
-    u32 pairs[Chunks][2];
+  static __device__ __forceinline__ void by_tokens(Pairs pairs, const uint2 (&raw)[Chunks]) {
 #pragma unroll
-    for (int j = 0; j < Chunks; ++j)
+    for (int j = 0; j < Chunks; ++j) {
       pairs[j][0] = exchange(raw[j].x), pairs[j][1] = exchange(raw[j].y);
-    widen_all<T, Chunks * kChunk<T>>(values, pairs);
+    }
   }
 
   // Only the first `count`, which is a multiple of 8.
@@ -215,7 +232,7 @@ struct Strip {
 
  private:
   __device__ __forceinline__ T* own_tokens(const Matrix& planes, int channel) const {
-    return plane(planes, channel) + (kIsTf32<T> ? 2 * g : 4 * t);
+    return ptx::global_base(plane(planes, channel) + (kIsTf32<T> ? 2 * g : 4 * t));
   }
 
   // The plane that a lane moves for an operand's chunk is the sum of these two.
@@ -239,14 +256,14 @@ struct Strip {
 #pragma unroll
     for (int n = 0; n < Width / 16; ++n) {
       const int j = n / 2 * 4, half = n % 2;
-      write_eight(places[half].is_real, at<Element>(stream, half) + channel + 8 * j, values + j,
-                  half);
+      write_eight(places[half].is_real, own_channels<Element>(stream, half, channel) + 8 * j,
+                  values + j, half);
     }
   }
 
   // The lane's share of 32 channels of one token.
   template <class Element>
-  __device__ __forceinline__ void write_eight(bool is_wanted, Element* start, Values values,
+  __device__ __forceinline__ void write_eight(bool is_wanted, Element* own, Values values,
                                               int half) const {
     const auto value = [&](int e) { return values[e / 2][2 * half + e % 2]; };
     u32 words[8 / kChunk<Element>][4];
@@ -259,22 +276,21 @@ struct Strip {
         const u32 traded = __shfl_xor_sync(kAllLanes, is_odd ? low : high, 1);
         words[0][w] = is_odd ? traded : low, words[1][w] = is_odd ? high : traded;
       }
-      ptx::store_if(is_wanted, start + 8 * t - 4 * is_odd, words[0]);
-      ptx::store_if(is_wanted, start + 8 * t - 4 * is_odd + 8, words[1]);
+      ptx::store_if(is_wanted, own - 4 * is_odd, words[0]);
+      ptx::store_if(is_wanted, own - 4 * is_odd + 8, words[1]);
     } else {
 #pragma unroll
       for (int w = 0; w < 4; ++w) words[0][w] = ptx::round_pair<T>(value(2 * w), value(2 * w + 1));
-      ptx::store_if(is_wanted, start + 8 * t, words[0]);
+      ptx::store_if(is_wanted, own, words[0]);
     }
   }
 
   // A quad shares out one token's sectors.
   template <int Bytes>
   __device__ __forceinline__ void prefetch_sectors(const void* row) const {
+    const char* own = ptx::global_base(static_cast<const char*>(row) + 32 * t % Bytes);
 #pragma unroll
-    for (int i = 0; i < Bytes; i += 128) {
-      ptx::prefetch_line(static_cast<const char*>(row) + i + 32 * t % Bytes);
-    }
+    for (int i = 0; i < Bytes; i += 128) ptx::prefetch_line(own + i);
   }
 };
 

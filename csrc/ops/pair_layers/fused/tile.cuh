@@ -52,15 +52,25 @@ struct Tile {
   static __device__ __forceinline__ void for_each(const Params& p, Body body) {
     const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
     const int tiles = ceil_div(p.tokens, kTileTokens), step = gridDim.x * kShape.groups;
-    ptx::wait_for_previous_kernel();
     const bool is_adder = kShape.has_adder && warp / 4 == kShape.groups;
-    if (!is_adder) request_first<C>(inbox_of(p, warp, blockIdx.x + warp / 4 * gridDim.x), 0);
+    const auto request = [&] {
+      if (!is_adder) request_first<C>(inbox_of(p, warp, blockIdx.x + warp / 4 * gridDim.x), 0);
+    };
+    // What the previous kernel does not write is fetched while that still runs. Packing starts in
+    // order, so all before it has ended.
+    if (Which != Kernel::product) request();
+    if (p.follows_packing) ptx::wait_for_previous_kernel();
     if constexpr (kShape.has_adder) Tray<T, C, Which>::init_all();
+    Slabs<T, C, Which> slabs(p, ceil_div<int>(tiles - blockIdx.x, step));
 #pragma unroll 1
     for (int i = threadIdx.x; i < vector_bytes(C, sizeof(T)) / 16; i += kShape.threads) {
-      reinterpret_cast<float4*>(vectors())[i] = reinterpret_cast<const float4*>(p.vectors)[i];
+      ptx::copy_async(vectors() + 4 * i, p.vectors + 4 * i, true);
     }
-    Slabs<T, C, Which> slabs(p, ceil_div<int>(tiles - blockIdx.x, step));
+    ptx::wait_for_previous_kernel();
+    ptx::let_next_kernel_start();
+    if (Which == Kernel::product) request();
+    ptx::wait_for_copies();
+    __syncthreads();
     u32 phase = 0;
 #pragma unroll 1
     for (int first = blockIdx.x; first < tiles && !is_adder; first += step, phase ^= 1) {
@@ -118,8 +128,16 @@ struct Tile {
                                                 Keep keep) const {
     Fragment<C> x;
     inbox.await();
-    inbox.take(x, p.x);
-    request();
+    if (kIsTf32<T> || p.x.type == Type::f32) {
+      strip.template read_as<float, C>(x, p.x, 0);
+      request();
+      centre<C>(x);
+    } else {
+      Operand<T, C> pairs;
+      inbox.take(pairs, p.x);
+      request();
+      centre<T, C>(x, pairs);
+    }
     standardise<C>(x, reciprocals, p.eps);
     keep(x);
   }
@@ -156,20 +174,22 @@ struct Tile {
   // ---- Projections
 
   template <int Width>
-  __device__ __forceinline__ void add_bias(Values values, int start) const {
+  __device__ __forceinline__ void add_bias(Values values, int start, float scale = 1.0f) const {
     if (!p.has_biases) return;
 #pragma unroll
     for (int part = 0; part < Width; part += 32) {
       const auto bias = own_eight(start + part);
-      for_each_value<32>([&](int j, int i) { values[part / 8 + j][i] += bias[2 * j + i % 2]; });
+      for_each_value<32>(
+          [&](int j, int i) { values[part / 8 + j][i] += scale * bias[2 * j + i % 2]; });
     }
   }
 
   // For 32 values and then their gates, whose biases lie `width` further on.
-  __device__ __forceinline__ void add_gated_biases(Fragment<64>& both, int line, int width) const {
+  __device__ __forceinline__ void add_gated_biases(Fragment<64>& both, int line, int width,
+                                                   float gate_scale = 1.0f) const {
     if (!p.has_biases) return;
     add_bias<32>(both, kBiases * C + line);
-    add_bias<32>(both + 4, kBiases * C + width + line);
+    add_bias<32>(both + 4, kBiases * C + width + line, gate_scale);
   }
 
   // Adds the product of the next slabs with some columns of a matrix, whose first are in the inbox.

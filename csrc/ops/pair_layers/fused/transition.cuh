@@ -21,10 +21,10 @@ __device__ __forceinline__ void run(const Tile<T, C, Kernel::transition>& tile) 
   for (int line = 0;; line += step) {
     Fragment<64> both;
     tile.slabs.project(both, y), tile.slabs.finish(both);
-    tile.add_gated_biases(both, line, p.is_gated ? p.lines : 32);
+    tile.add_gated_biases(both, line, p.is_gated ? p.lines : 32, p.is_gated ? kGateScale<T> : 1.0f);
     if (p.is_gated) {
       for_each_value<32>(
-          [&](int j, int i) { both[j][i] *= sigmoid<T>(both[4 + j][i], both[4 + j][i]); });
+          [&](int j, int i) { both[j][i] *= scaled_sigmoid<T>(both[4 + j][i], both[4 + j][i]); });
       if (line % 64 == 0) {
         round_to_pairs<T, 32>(waiting, both);
         continue;

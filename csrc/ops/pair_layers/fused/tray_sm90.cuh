@@ -1,8 +1,8 @@
 // Sums a block's share of a square weight's gradient: its outputs' gradients times its inputs.
 //
 // That takes a whole warpgroup's registers. So one group, the adder, has no tiles of its own, and
-// each other group hands it both operands through a tray in shared memory. Neither goes to global
-// memory.
+// each other group hands it both operands through a tray in shared memory, so no product has to
+// read them back from global memory.
 #pragma once
 
 #include "device/mma/sm90.cuh"
@@ -78,12 +78,8 @@ struct Tray {
   // What this lane has put, which stays until it waits for the tray again.
   template <int Width>
   __device__ __forceinline__ void take_back(Pairs pairs, Side side, int channel) const {
-#pragma unroll
-    for (int n = 0; n < Width / 16; ++n) {
-      auto raw = load<T>(place(side, channel + n / 2 * 32, n % 2), 0);
-#pragma unroll
-      for (int w = 0; w < 4; ++w) pairs[n / 2 * 4 + w][n % 2] = raw.word(w);
-    }
+    load_pairs<T, Width>(pairs,
+                         [&](int part, int half) { return place(side, channel + part, half); });
   }
 
   // The inputs with which it was started.

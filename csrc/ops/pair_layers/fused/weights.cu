@@ -72,8 +72,9 @@ __device__ __forceinline__ void pack_panel(const PackParams& p, int panel) {
   float values[kChunk<T>], factors[kChunk<T>];
   gather(values, p.weights[slab.weight[half]], indices, 0.0f);
   gather(factors, slab.factor < 0 ? Weight{} : p.weights[slab.factor], channels, 1.0f);
+  const float scale = slab.kind & (half ? kScalesGates : kScalesValues) ? kGateScale<T> : 1.0f;
 #pragma unroll
-  for (int i = 0; i < kChunk<T>; ++i) values[i] *= factors[i];
+  for (int i = 0; i < kChunk<T>; ++i) values[i] *= factors[i] * scale;
   u32 words[4];
 #pragma unroll
   for (int w = 0; w < 4; ++w) words[w] = round_to_word(values + w * kChunk<T> / 4);

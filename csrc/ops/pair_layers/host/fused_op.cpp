@@ -5,7 +5,7 @@
 namespace evo::fused_layers {
 
 struct Launch {
-  int threads, first_slab, slab_count, unused_shared_bytes;
+  int threads, first_slab, slab_count;
 };
 
 // All but the addresses.
@@ -47,13 +47,6 @@ int value_bytes(const Problem& p) { return p.type == EVO_F32 ? 4 : 2; }
 Kernel kernel_of(const Problem& p) {
   return p.flags & (EVO_BACKWARD | EVO_WEIGHT_GRADIENTS) ? kBackwardKernels[p.stage]
                                                          : Kernel(p.stage);
-}
-
-// Two kernels have no use for an inbox if x is float32. Its room is then cache, for x's plain
-// loads.
-int unused_shared_bytes(const Problem& p, Kernel kernel, const Shape& shape) {
-  const bool reads_only_x = kernel == Kernel::edges || kernel == Kernel::qkv;
-  return reads_only_x && p.x.type == EVO_F32 ? shape.shared_bytes - shape.inboxes : 0;
 }
 
 int check(const Problem& p, const Planner& planner) {
@@ -173,8 +166,7 @@ int make_plan(const Problem& problem, Planner& planner, Plan* plan) {
     const Shape shape = shape_of(planner.features, kernel, problem.channels, value_bytes(problem));
     const int first = pack.slab_count, slot = kFirstSlot + plan->launch_count;
     add_slabs(problem, kernel, &pack);
-    plan->launches[plan->launch_count++] = {shape.threads, first, pack.slab_count - first,
-                                            unused_shared_bytes(problem, kernel, shape)};
+    plan->launches[plan->launch_count++] = {shape.threads, first, pack.slab_count - first};
     use(planner, slot, problem, problem.channels, kNames[int(kernel)], shape.shared_bytes);
   };
   const Kernel kernel = kernel_of(problem);
@@ -229,8 +221,8 @@ int run(const Plan& plan, const Operands& at, const Queue& queue) {
     const Launch& launch = plan.launches[i];
     p.slabs = pack.packed_slabs + launch.first_slab * plan.slab_bytes;
     p.slab_count = launch.slab_count;
-    EVO_TRY(queue.launch(kFirstSlot + i, blocks, launch.threads, &p, Start::early,
-                         launch.unused_shared_bytes));
+    p.follows_packing = i == 0 && !plan.is_packed;
+    EVO_TRY(queue.launch(kFirstSlot + i, blocks, launch.threads, &p, Start::early));
   }
   return EVO_OK;
 }
@@ -243,6 +235,8 @@ const evo_fact kFacts[] = {
     EVO_CONSTANT(EVO_EDGES), EVO_CONSTANT(EVO_PRODUCT), EVO_CONSTANT(EVO_QKV),
     EVO_CONSTANT(EVO_ATTENDED), EVO_CONSTANT(EVO_TRANSITION), EVO_CONSTANT(EVO_RESIDUAL),
     EVO_CONSTANT(EVO_GATED), EVO_CONSTANT(EVO_WEIGHT_GRADIENTS), EVO_CONSTANT(EVO_PACKED_ONCE),
+    {"EVO_MAX_HEADS", kMaxHeads}, {"EVO_MAX_FACTOR", kMaxFactor}, {"EVO_SLAB_LINES", kSlabLines},
+    {"EVO_SHARES", kShares}, {"EVO_ADDER_CHANNELS", kAdderChannels},
 
     EVO_STRUCT(Strides), EVO_FIELD(Strides, batch), EVO_FIELD(Strides, row),
     EVO_FIELD(Strides, column), EVO_FIELD(Strides, channel), EVO_FIELD(Strides, type),

@@ -37,7 +37,7 @@ struct SlabList {
 void add_transition(const Problem& p, const SlabList& list) {
   for (int line = 0; line < p.lines; line += kSlabLines) {
     if (p.flags & EVO_GATED) {
-      for (const int part : {line, line + 32}) list.add_gated(kProjects, kUp, kUpGate, part);
+      for (const int part : {line, line + 32}) list.add_gated(kScalesGates, kUp, kUpGate, part);
     } else {
       list.add(kProjects, kUp, line);
     }
@@ -81,7 +81,7 @@ void add_slabs(const Problem& p, Kernel kernel, PackParams* pack) {
   switch (kernel) {
     case Kernel::edges:
       for (int line = 0; line < p.lines; line += 32) {
-        list.add_gated(kProjects, kPIn, kGIn, p.first_line + line);
+        list.add_gated(kScalesGates, kPIn, kGIn, p.first_line + line);
       }
       return;
     case Kernel::edges_backward:
@@ -94,7 +94,8 @@ void add_slabs(const Problem& p, Kernel kernel, PackParams* pack) {
     case Kernel::product:
     case Kernel::product_backward:
       for (int line = 0; line < c; line += kSlabLines) {
-        for (const int weight : {kGOut, kPOut}) list.add(kProjects, weight, line);
+        for (const int weight : {kGOut, kPOut})
+          list.add(kernel == Kernel::product ? kScalesAll : kProjects, weight, line);
       }
       if (kernel == Kernel::product_backward) list.add_backward(kPOut, c, kOutNormWeight);
       return;
@@ -105,7 +106,7 @@ void add_slabs(const Problem& p, Kernel kernel, PackParams* pack) {
       return;
     case Kernel::attended:
       for (const int weight : {kGate, kOut}) {
-        for (int line = 0; line < c; line += kSlabLines) list.add(kProjects, weight, line);
+        for (int line = 0; line < c; line += kSlabLines) list.add(kScalesAll, weight, line);
       }
       return;
     case Kernel::attended_backward:

@@ -8,7 +8,7 @@ from evoformer.runtime.abi import Extent, Flag, OpProblem, Type
 
 MAX_HEADS, MAX_FACTOR, MAX_WEIGHTS, SLAB_LINES = 8, 4, 12, 64
 STORED_MEAN = 0.25
-SHARES = 144
+SHARES, ADDER_CHANNELS = 144, 128
 
 
 class Stage(enum.IntEnum):
@@ -24,6 +24,16 @@ class FusedFlag(enum.IntFlag):
     GATED = 32
     WEIGHT_GRADIENTS = 64
     PACKED_ONCE = 128
+
+
+class _Size(enum.IntEnum):
+    """Of csrc/ops/pair_layers/fused/params.h, so that the launcher checks them."""
+
+    MAX_HEADS = MAX_HEADS
+    MAX_FACTOR = MAX_FACTOR
+    SLAB_LINES = SLAB_LINES
+    SHARES = SHARES
+    ADDER_CHANNELS = ADDER_CHANNELS
 
 
 STREAMS = ("x", "dout", "result", "update_mask", "mask", "dbias")
@@ -64,7 +74,7 @@ class Strides(ctypes.Structure):
 class Problem(OpProblem):
     op = "fused_layers"
     operands = (*STREAMS, *MATRICES, "shrinkage", "packed", "sums", *WEIGHTS, *GRADIENTS)
-    enums = (Stage, FusedFlag)
+    enums = (Stage, FusedFlag, _Size)
 
     _fields_ = (
         *(

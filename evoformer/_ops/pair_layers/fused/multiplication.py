@@ -159,7 +159,11 @@ def _backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bo
     t, product = _Triangles(call, is_backward=True), aligned(saved[0].contiguous())
     tokens, channels = t.grid.tokens(), t.channels
     shrink = t.shrinkage()
-    dprojections, dproduct = t.empty(tokens, 5 * channels), t.planes()
+    # An adder takes the first fifth of each line, which can then lie on the line before.
+    first = channels if t.has_adders() else 0
+    pitch = 5 * channels - first
+    dprojections = t.empty(first + tokens * pitch).as_strided((tokens, 5 * channels), (pitch, 1))
+    dproduct = t.planes()
     # The edges' gradients later take the place of these two.
     dedges = t.planes(2)
     dvalue, normalised = dedges.view(2, tokens, channels)
@@ -195,10 +199,8 @@ def _backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bo
     )  # fmt: skip
     if standardised is None:
         return {}
-    first = 0
     if shares is not None:
-        torch.sum(shares, 0, out=sums[:channels])
-        first = channels
+        torch.sum(shares, 0, out=sums[:first])
     line_sums(dprojections[:, first:], standardised.T, sums[first : 5 * channels])
     return t.weight_gradients(Stage.EDGES, sums)
 

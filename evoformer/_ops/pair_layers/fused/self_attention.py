@@ -1,5 +1,6 @@
 """The attention layer as two kernels around attention itself."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -188,23 +189,25 @@ def _through_the_gate(
     standardised: Tensor | None,
 ) -> Gradients:
     """Fills the last three, and gives the output projection's gradients if it is learning."""
-    call, shares = p.call, None if standardised is None else p.shares()
-    gated = dupdate = unwritten = None
-    if standardised is not None and shares is None:
-        gated = p.empty(*dattended.shape)
-    if gated is not None or (shares is not None and call.given_weights["out_bias"] is not None):
-        dupdate, unwritten = p.dupdate(dout, call.update_mask)
-    p.launch(
-        Stage.ATTENDED, p.grid, x=call.x, dout=dout, update_mask=call.update_mask,
+    call = p.call
+    launch = functools.partial(
+        p.launch, Stage.ATTENDED, p.grid, x=call.x, dout=dout, update_mask=call.update_mask,
         attended=attended.view(dattended.shape), dhidden=dattended, dprojections=dprojections,
-        hidden=gated, standardised=standardised, dupdate=unwritten, sums=shares,
+        standardised=standardised,
     )  # fmt: skip
-    gradients = {} if shares is None else {"out_weight": shares.sum(0)}
-    if dupdate is None:
-        return gradients
-    if gated is None:
-        return gradients | call.bias_gradient("out", dupdate)
-    return call.linear_gradients("out", dupdate, gated)
+    if standardised is None:
+        launch()
+        return {}
+    if (shares := p.shares()) is None:
+        gated, (dupdate, unwritten) = p.empty(*dattended.shape), p.dupdate(dout, call.update_mask)
+        launch(hidden=gated, dupdate=unwritten)
+        return call.linear_gradients("out", dupdate, gated)
+    if call.given_weights["out_bias"] is None:
+        launch(sums=shares)
+        return {"out_weight": shares.sum(0)}
+    dupdate, unwritten = p.dupdate(dout, call.update_mask)
+    launch(sums=shares, dupdate=unwritten)
+    return {"out_weight": shares.sum(0)} | call.bias_gradient("out", dupdate)
 
 
 PASSES = FusedPasses(_fits, _forward, _backward)

@@ -13,9 +13,8 @@ from evoformer._ops.pair_layers.fused.plan import Step, plan_step
 from evoformer._ops.pair_layers.gpu import KernelStages
 from evoformer._ops.pair_layers.layer import Call, Gradients, Inputs, Repeat, Run, Weights
 from evoformer._ops.pair_layers.plan import Grid
-from evoformer._ops.pair_layers.units import has_adders
 from evoformer._torch import placement, plans, precision
-from evoformer.archs.families import FAMILIES
+from evoformer.archs.families import Feature
 from evoformer.runtime import devices
 from evoformer.runtime.abi import Flag, Type
 from evoformer.runtime.plan import dense_strides
@@ -50,6 +49,7 @@ class FusedStages:
     ) -> None:
         assert isinstance(call.stages, KernelStages)
         self.call, self.empty, self.place = call, call.stages.empty, call.stages.place
+        self._family = call.stages.family
         self.ordinal, self._stream, allocate = self.place
         # A lean pass takes each workspace once, before it first writes to x.
         self.allocate = functools.cache(allocate) if call.is_lean else allocate
@@ -123,11 +123,14 @@ class FusedStages:
 
     # ---- The backward pass
 
+    def has_adders(self) -> bool:
+        family = self._family()
+        is_hopper = family is not None and family.has(Feature.WGMMA)
+        return is_hopper and self.channels == abi.ADDER_CHANNELS
+
     def shares(self, more_lines: int = 0) -> Tensor | None:
         """Room for each block's share of one square weight's `line_sums`, if adders find them."""
-        gpu = devices.device(self.ordinal)
-        assert gpu.selection.module is not None
-        if not has_adders(FAMILIES[gpu.selection.module.family], self.channels):
+        if not self.has_adders():
             return None
         return self.empty(abi.SHARES, self.channels + more_lines, self.channels, dtype=_FLOAT32)
 

@@ -7,6 +7,14 @@ namespace evo::ptx {
 
 inline char* dynamic_shared() { return emulator::memory::shared(); }
 inline u32 shared_address(const void* pointer) { return emulator::memory::shared_offset(pointer); }
+template <class T>
+T* global_base(T* pointer) {
+  return pointer;
+}
+template <class T>
+T* shared_base(T* pointer) {
+  return pointer;
+}
 inline void let_next_kernel_start() {}
 inline void wait_for_previous_kernel() {}
 inline void prefetch_line(const void*) {}

@@ -37,6 +37,10 @@ inline void copy_async(void* shared, const void* global, bool present) {
   emulator::memory::start_copy(shared, present ? global : nullptr, 16);
 }
 
+inline void copy_async_ahead(void* shared, const void* global, bool present) {
+  copy_async(shared, global, present);
+}
+
 inline void wait_for_copies() { emulator::memory::finish_copies(); }
 
 }  // namespace evo::ptx
