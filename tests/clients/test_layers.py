@@ -13,7 +13,7 @@ from torch import nn
 import evoformer
 from benchmarks.client_layer import randomise
 from evoformer import _usage
-from evoformer.compat.models import fused
+from evoformer.compat.models import fused, outer_product
 from tests.clients.compare import assert_as_accurate, each_precision, results_of
 from tests.clients.loading import load_module
 from tests.ops.common import F32, normal
@@ -203,6 +203,25 @@ def test_training_drops_what_the_model_would(hold, fast_site, model):
 )
 def test_prediction_in_place_whatever_kernels_it_asks_for(hold, model, flags):
     hold(model, F32, has_gradients=False, flags=flags, inplace_safe=True)
+
+
+@each_precision
+@pytest.mark.parametrize("chunk_size", [None, 4])
+def test_boltz_s_outer_product_mean_in_several_chunks(fast_site, monkeypatch, dtype, chunk_size):
+    monkeypatch.setattr(outer_product, "CHUNK_ELEMENTS", 2 * 11 * 8**2 * 3)
+    theirs = load("boltz.model.layers.outer_product_mean.OuterProductMean")(SINGLE, 8, PAIR)
+    theirs = randomise(theirs).to(fast_site.device).eval()
+    ours = copy.deepcopy(theirs)
+    assert list(evoformer.accelerate(ours).replaced) == [""]
+    # More sequences than bfloat16 can count, and a token that is in none.
+    mask = (normal((2, 700, 11), seed=1) > -1) & (torch.arange(11) != 4)
+    inputs = [normal((2, 700, 11, SINGLE)).to(fast_site.device)]
+    options = {"mask": mask.to(fast_site.device), "chunk_size": chunk_size}
+    truth, plain, got = (
+        results_of(layer, inputs, options, precision, None)
+        for layer, precision in ((theirs, F32), (theirs, dtype), (ours, dtype))
+    )
+    assert_as_accurate(got, truth, None if dtype == F32 else plain)
 
 
 def test_a_block_with_an_altered_layer_keeps_that_layer(fast_site, capsys):

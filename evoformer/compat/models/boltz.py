@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from evoformer.compat.models import fused, lineage
+from evoformer._torch import precision
+from evoformer.compat.models import fused, lineage, outer_product
 from evoformer.compat.models.replacement import BATCH, TOKENS, Adapter, Draw, Replacement
 
 PRIMITIVES = ("Linear", "LayerNorm", "Attention", "Rearrange")
@@ -77,6 +78,24 @@ def _fits_attention(layer: Any, s: Tensor, z: Tensor, mask: Tensor, k_in: Tensor
     return is_plain and fused.is_worth_attending(s, k_in, layer.head_dim)
 
 
+def _outer_product_mean(layer: Any, m: Tensor, mask: Tensor) -> Tensor:
+    y = layer.norm(m)
+    left, right = layer.proj_a(y), layer.proj_b(y)
+    keep = mask.unsqueeze(-1).to(left.dtype)
+    return outer_product.projected_mean(left * keep, right * keep, mask, layer.proj_o)
+
+
+def _fits_outer_product(layer: Any, m: Tensor, mask: Tensor) -> bool:
+    """In float16, a sum that is projected before it is divided could overflow."""
+    is_plain = m.dim() == 4 and m.numel() > 0 and mask.shape == m.shape[:-1]
+    return is_plain and precision.product_dtype(m) != torch.float16
+
+
+def _outer_product_example(layer: Any, draw: Draw) -> dict[str, Any]:
+    m = draw.tokens(BATCH, 3, TOKENS, layer.proj_a.in_features)
+    return {"m": m, "mask": (draw.normal(*m.shape[:-1]) > 0).float()}
+
+
 def _attention_example(layer: Any, draw: Draw) -> dict[str, Any]:
     channels = len(layer.proj_z[0].weight) if layer.compute_pair_bias else layer.num_heads
     s, k_in = (draw.tokens(3 * BATCH, TOKENS, layer.c_s) for _ in range(2))
@@ -145,6 +164,14 @@ ADAPTER = Adapter(
             _attention_example,
             _fits_attention,
             parts=("proj_z",),
+        ),
+        Replacement(
+            "boltz.model.layers.outer_product_mean",
+            ("OuterProductMean",),
+            _outer_product_mean,
+            _outer_product_example,
+            _fits_outer_product,
+            parts=("proj_o",),
         ),
     ),
     PRIMITIVES,
