@@ -115,7 +115,7 @@ def test_one_key_that_rises_at_each_place_in_a_tile(cuda, dtype, rise):
     """The steady loop judges some keys by their weights, and the others by their exponents."""
     case = draw(rows=5, queries=64, keys=192, heads=64, dtype=dtype, mask=None)
     spikes = torch.arange(192) == 64 + torch.arange(64).view(64, 1, 1)
-    bias = (100 + rise * spikes).expand(case.bias.shape)
+    bias = (100.0 + rise * spikes).expand(case.bias.shape)
     check(cuda, case.but(q=case.q * 0, bias=bias.contiguous()), wanted=())
 
 
