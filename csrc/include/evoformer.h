@@ -61,9 +61,11 @@ typedef struct {
 // The addresses of the op's operands follow. All are pointers, to be packed in one step.
 typedef struct {
   const evo_plan* plan;
-  void* stream;
+  void* stream;  // or EVO_REHEARSAL, for every check and no launch
   void* workspace;
 } evo_call;
+
+enum { EVO_REHEARSAL = -1 };
 
 typedef struct {
   int32_t major, minor;

@@ -11,6 +11,7 @@ bool can_start_early(const PlanState& state) {
 }  // namespace
 
 int Queue::launch(int slot, i64 blocks, int threads, const void* params, Start start) const {
+  if (reinterpret_cast<intptr_t>(call_.stream) == EVO_REHEARSAL) return EVO_OK;
   const PlanState& state = state_of(*call_.plan);
   constexpr int kProgrammaticSerialization = 6;
   LaunchAttribute attribute{kProgrammaticSerialization, {1}};

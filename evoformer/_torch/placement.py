@@ -1,5 +1,6 @@
 """Finds the GPU, the stream and the allocator for a call."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,11 @@ def locate(tensor: Tensor) -> Place | None:
     if _allocate_on_current_gpu and ordinal == _current_ordinal():
         return ordinal, _current_stream(ordinal), _allocate_on_current_gpu
     return ordinal, _current_stream(ordinal), allocator(tensor.device)
+
+
+def reusing(place: Place) -> Place:
+    """The same place, which gives the same memory whenever it is asked for the same shape."""
+    return place[0], place[1], functools.cache(place[2])
 
 
 def allocator(device: torch.device) -> Allocator:

@@ -27,6 +27,11 @@ def flags(dtype: torch.dtype) -> int:
     return _ALLOW_TF32 if allowed else 0
 
 
+def sums_in_float16(dtype: torch.dtype) -> bool:
+    """Whether torch has been asked to, for products in this dtype. Needs torch 2.7."""
+    return dtype is torch.float16 and bool(torch.backends.cuda.matmul.allow_fp16_accumulation)
+
+
 def autocast(*tensors: Tensor) -> Sequence[Tensor]:
     """Casts to the autocast dtype, unless the caller has chosen one 16-bit dtype for all."""
     first = tensors[0].dtype

@@ -40,6 +40,10 @@ class Flag(enum.IntFlag):
     DETERMINISTIC = 8
 
 
+class Stream(enum.IntEnum):
+    REHEARSAL = -1
+
+
 class Error(ctypes.Structure):
     _fields_ = (("driver_code", ctypes.c_int32), ("message", ctypes.c_char * 508))
 
@@ -78,7 +82,7 @@ class Fact(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char_p), ("value", ctypes.c_int64))
 
 
-ENUMS: tuple[type[enum.Enum], ...] = Status, Type, Flag, Feature
+ENUMS: tuple[type[enum.Enum], ...] = Status, Type, Flag, Stream, Feature
 STRUCTURES = Error, Unit, Kernel, Plan, Call, Device
 
 

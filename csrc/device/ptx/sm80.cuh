@@ -29,6 +29,17 @@ __device__ __forceinline__ u32 multiply_pairs(u32 x, u32 y) {
   return bits;
 }
 
+template <class T>
+__device__ __forceinline__ u32 add_pairs(u32 x, u32 y) {
+  u32 bits;
+  if constexpr (is_same<T, f16>) {
+    asm("add.f16x2 %0, %1, %2;" : "=r"(bits) : "r"(x), "r"(y));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(bits) : "r"(x), "r"(0x3f803f80u), "r"(y));
+  }
+  return bits;
+}
+
 __device__ __forceinline__ float tanh(float x) {
   float y;
   asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));

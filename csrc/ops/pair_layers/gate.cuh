@@ -5,6 +5,7 @@
 #pragma once
 
 #include "ops/pair_layers/access.cuh"
+#include "ops/pair_layers/shrinkage.cuh"
 
 namespace evo::pair_layers {
 
@@ -31,6 +32,10 @@ struct Gated {
     auto raw_value = load<T>(p.value.data, cell.offset(p.value), p.value.data);
     auto raw_gate = load<T>(p.gate.data, cell.offset(p.gate), p.gate.data);
     value = with_bias(raw_value.floats(), p.bias, p, cell);
+    if (p.means) {
+      const i64 row = divide(cell.line, p.columns).quotient;
+      value = plus(value, load<T>(p.means, row * p.channels + cell.column).floats());
+    }
 
     factor = filled<kVector>(1.0f), slope = filled<kVector>(0.0f);
     if (p.activation == Activation::relu) {
@@ -49,7 +54,11 @@ struct Gated {
     }
   }
 
-  __device__ __forceinline__ Vector result() const { return times(value, factor); }
+  __device__ __forceinline__ void store_result(const Params& p, const Cell& cell) const {
+    Vector result = times(value, factor);
+    if (is_same<T, f16>) result = times(result, filled<kVector>(Shrinkage<T>(p.shrinkage).factor));
+    store<T>(p.y.data, cell.offset(p.y), result);
+  }
 
   __device__ __forceinline__ void store_gradients(const Params& p, const Cell& cell,
                                                   const Vector& dresult) const {
@@ -60,6 +69,12 @@ struct Gated {
   }
 
  private:
+  static __device__ __forceinline__ Vector plus(Vector a, const Vector& b) {
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) a[i] += b[i];
+    return a;
+  }
+
   static __device__ __forceinline__ Vector times(Vector a, const Vector& b) {
 #pragma unroll
     for (int i = 0; i < kVector; ++i) a[i] *= b[i];
@@ -71,9 +86,7 @@ struct Gated {
     if (!bias) return values;
     const Vector terms =
         p.is_planar ? filled<kVector>(bias[cell.line]) : load<float>(bias, cell.column).floats();
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) values[i] += terms[i];
-    return values;
+    return plus(values, terms);
   }
 
   __device__ __forceinline__ void activate(const Vector& gate, Activation activation) {
@@ -101,7 +114,7 @@ __device__ __forceinline__ void gate(const Params& p) {
   auto keep = load<T>(p.keep, cell.column, p.keep);
   Gated<T> gated(p, cell);
   if (p.keep) gated.apply_mask(keep.floats());
-  store<T>(p.y.data, cell.offset(p.y), gated.result());
+  gated.store_result(p, cell);
 }
 
 // Gives y again if it is wanted, since the next product's weight needs it for its gradient.
@@ -112,9 +125,16 @@ __device__ __forceinline__ void gate_backward(const Params& p) {
   auto dy = load<T>(p.dy.data, cell.offset(p.dy));
   auto keep = load<T>(p.keep, cell.column, p.keep);
   Gated<T> gated(p, cell);
-  if (p.keep) gated.apply_mask(keep.floats());
-  gated.store_gradients(p, cell, dy.floats());
-  if (p.y.data) store<T>(p.y.data, cell.offset(p.y), gated.result());
+  Vector dresult = dy.floats();
+  if (p.keep) {
+    const Vector kept = keep.floats();
+    gated.apply_mask(kept);
+    // A masked edge's gradient may have overflowed.
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) dresult[i] = kept[i] == 0.0f ? 0.0f : dresult[i];
+  }
+  gated.store_gradients(p, cell, dresult);
+  if (p.y.data) gated.store_result(p, cell);
 }
 
 // Dropout's mask, or that of the tokens. It is small, so it comes from the cache.

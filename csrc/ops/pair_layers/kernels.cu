@@ -1,6 +1,7 @@
 // The stages that lie between a layer's matrix products, for every family. The builder compiles
 // this once for each type of matrix (EVO_TYPE).
 #include "device/kernel.cuh"
+#include "ops/pair_layers/centre.cuh"
 #include "ops/pair_layers/gate.cuh"
 #include "ops/pair_layers/norm.cuh"
 #include "ops/pair_layers/plane_norm.cuh"
@@ -16,6 +17,7 @@ EVO_KERNEL(plane_norm, kPlaneNormShape, const Params p) { plane_norm<T>(p); }
 EVO_KERNEL(plane_norm_backward, kPlaneNormBackwardShape, const Params p) {
   plane_norm_backward<T>(p);
 }
+EVO_KERNEL(centre, kCentreShape, const Params p) { centre<T>(p); }
 EVO_KERNEL(sum_partials, kElementwiseShape, const Params p) { sum_partials(p); }
 
 EVO_KERNEL(norm, kNormShape, const Params p) { norm<T, T>(p); }

@@ -15,6 +15,8 @@ constexpr int kVector = 8;
 constexpr int kNormVectors = 2;
 // In a norm over planes, a thread holds this many channels of this many adjacent tokens.
 constexpr int kPlaneChannels = 8, kPlaneTokens = 4;
+// A block centres this many channels of one row.
+constexpr int kCentredChannels = 32;
 
 struct BlockShape {
   int threads, resident, shared_bytes;
@@ -28,6 +30,7 @@ constexpr BlockShape kNormShape{kThreads, 4, 0};
 constexpr BlockShape kNormBackwardShape{kThreads, 2, 2 * kMaxChannels * kFloatBytes};
 constexpr BlockShape kPlaneNormShape{kThreads, 3, 2 * kPlaneSumBytes};
 constexpr BlockShape kPlaneNormBackwardShape{kThreads, 2, 4 * kPlaneSumBytes};
+constexpr BlockShape kCentreShape{kThreads, 4, kWarps * 2 * kCentredChannels * kFloatBytes};
 
 // With no gate, `none` passes the value on and `relu` clips it. The others are of the gate.
 enum class Activation : int { none, relu, sigmoid, silu };
@@ -57,10 +60,13 @@ struct Params {
   Stream x, dout, result;
   Stream update_mask;   // float32
   bool masks_channels;  // it has a value for each channel, and not one for the token
+  Stream mask;          // of the keys
+  bool mask_is_bool;    // and not float32, to be added to the logits
   Matrix value, gate, y, dy, dvalue, dgate;
-  const float *weight, *bias, *gate_bias, *eps_factor;
+  const float *weight, *bias, *gate_bias, *shrinkage;
   const void* keep;
   float *dweight, *dbias;
+  void* means;
 
   // Each block's share of dweight, then of dbias: [2 * channels, partial_count].
   float* partials;
@@ -75,7 +81,7 @@ struct Params {
   int group_bits;  // a norm spreads a token over 2^group_bits threads
   Activation activation;
   bool is_planar;
-  float eps, scale;
+  float eps;
 };
 
 }  // namespace evo::pair_layers

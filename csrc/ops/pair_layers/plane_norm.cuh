@@ -1,10 +1,11 @@
-// Layer norm of value * scale, where each channel is a plane of its own, and its gradient.
+// Layer norm of a product, where each channel is a plane of its own, and its gradient.
 //
 // A block holds all the channels of a run of tokens in registers. Adjacent lanes take adjacent
 // tokens, so a token's channels lie in every warp, and its sums go through shared memory.
 #pragma once
 
 #include "ops/pair_layers/access.cuh"
+#include "ops/pair_layers/shrinkage.cuh"
 
 namespace evo::pair_layers {
 
@@ -92,7 +93,7 @@ struct PlaneTile {
     __syncthreads();
     const Tokens means = read_means(0);
 
-    const float scale = is_present ? p.scale : 0.0f;
+    const float scale = is_present ? Shrinkage<T>(p.shrinkage).product_scale() : 0.0f;
     Tokens squares{};
 #pragma unroll
     for (int c = 0; c < kPlaneChannels; ++c) {
@@ -105,11 +106,10 @@ struct PlaneTile {
     share_sums(1, squares);
     __syncthreads();
     Tokens scales = read_means(1);
-    const float eps = p.eps_factor ? p.eps * *p.eps_factor : p.eps;
 
 #pragma unroll
     for (int t = 0; t < kPlaneTokens; ++t) {
-      scales[t] = rsqrtf(scales[t] + eps);
+      scales[t] = rsqrtf(scales[t] + p.eps);
 #pragma unroll
       for (int c = 0; c < kPlaneChannels; ++c) x[c][t] *= scales[t];
     }
@@ -147,10 +147,11 @@ __device__ __forceinline__ void plane_norm(const Params& p) {
   tile.write<T>(x, p.y, first_token);
 }
 
-// dvalue is the gradient of value * scale, and may take dy's place. Each block takes many tiles.
+// dvalue may take dy's place. Each block takes many tiles.
 template <class T>
 __device__ __forceinline__ void plane_norm_backward(const Params& p) {
   const PlaneTile tile(p);
+  const Shrinkage<T> shrinkage(p.shrinkage);
   Channels dweight{}, dbias{};
 
   for (int first_token = blockIdx.x * tile.tokens(); first_token < p.width;
@@ -159,10 +160,7 @@ __device__ __forceinline__ void plane_norm_backward(const Params& p) {
     tile.read(raw_value, p.value, first_token);
     tile.read(raw_dy, p.dy, first_token);
     PlaneValues x, dx;
-    Tokens scales = tile.standardise(p, raw_value, x);
-    // A masked token has no variance, and eps_factor must not make its gradient overflow.
-#pragma unroll
-    for (int t = 0; t < kPlaneTokens; ++t) scales[t] = fminf(scales[t], rsqrtf(p.eps));
+    const Tokens scales = tile.standardise(p, raw_value, x);
 
     // The gradient loses its parts along the two directions that the norm removes.
     const Channels weight = tile.parameter(p.weight, 1.0f);
@@ -189,6 +187,7 @@ __device__ __forceinline__ void plane_norm_backward(const Params& p) {
 #pragma unroll
       for (int t = 0; t < kPlaneTokens; ++t) {
         dx[c][t] = (dx[c][t] - fmaf(x[c][t], along_x[t], along_ones[t])) * scales[t];
+        dx[c][t] = shrinkage.stored_gradient(dx[c][t], scales[t], p.eps);
       }
     }
     tile.write<T>(dx, p.dvalue, first_token);

@@ -38,12 +38,11 @@ def forward(
     layout: Layout,
     flags: int,
     want_statistics: bool,
-    allocator: placement.Allocator | None = None,
+    place: placement.Place | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    if (place := placement.locate(q)) is None:
+    if (place := place or placement.locate(q)) is None:
         return cpu.forward(q, k, v, bias, mask, scale, layout, want_statistics)
     ordinal, stream, allocate = place
-    allocate = allocator or allocate
     if (
         q.is_neg() or k.is_neg() or v.is_neg()
         or (bias is not None and bias.is_neg())

@@ -14,6 +14,7 @@ class Stage(enum.IntEnum):
     PLANE_NORM = 1
     GATE = 2
     FINISH = 3
+    CENTRE = 4
 
 
 class Activation(enum.IntEnum):
@@ -26,9 +27,10 @@ class Activation(enum.IntEnum):
 class LayersFlag(enum.IntFlag):
     PLANAR = 16
     MASKS_CHANNELS = 32
+    BOOL_MASK = 64
 
 
-STREAMS = ("x", "dout", "result", "update_mask")
+STREAMS = ("x", "dout", "result", "update_mask", "mask")
 MATRICES = ("value", "gate", "y", "dy", "dvalue", "dgate")
 _VECTORS = ("weight", "bias", "gate_bias", "dweight", "dbias")
 _RESULTS = ("result", "y", "dvalue", "dgate", "dweight", "dbias")
@@ -40,7 +42,7 @@ class Strides(ctypes.Structure):
 
 class Problem(OpProblem):
     op = "pair_layers"
-    operands = (*STREAMS, *MATRICES, "keep", *_VECTORS, "eps_factor")
+    operands = (*STREAMS, *MATRICES, "keep", *_VECTORS, "means", "shrinkage")
     enums = (Stage, Activation, LayersFlag)
 
     _fields_ = (
@@ -53,7 +55,6 @@ class Problem(OpProblem):
             for name in ("stage", "activation", "flags", "type", "stream_type")
         ),
         ("eps", ctypes.c_float),
-        ("scale", ctypes.c_float),
         *((name, Strides) for name in STREAMS),
         *((name, ctypes.c_int64) for name in MATRICES),
     )
@@ -67,6 +68,8 @@ class Problem(OpProblem):
             if operand == "update_mask":
                 element = Type.F32
                 channels = channels if self.flags & LayersFlag.MASKS_CHANNELS else 1
+            elif operand == "mask":
+                element, channels = Type.BOOL if self.flags & LayersFlag.BOOL_MASK else Type.F32, 1
             count = self.batch * self.stream_rows * self.stream_columns * channels
             span = (
                 (self.batch - 1) * steps.batch
@@ -80,7 +83,11 @@ class Problem(OpProblem):
             span = (lines - 1) * getattr(self, operand) + count // lines
         elif operand == "keep":
             span = count = tokens
+        elif operand == "means":
+            span = count = self.batch * self.rows * self.channels
         else:
             element = Type.F32
             span = count = self.channels if operand in _VECTORS else 1
+        if self.stage == Stage.CENTRE:  # which reads what it writes over
+            return Extent(span * element.bytes, operand != "mask", operand == "means")
         return Extent(span * element.bytes, operand in _RESULTS, span == count)

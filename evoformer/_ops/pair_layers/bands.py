@@ -69,8 +69,8 @@ class Bands:
         left, product = band[self.part :], band[: -self.part]
         for parts in zip(*(t.split(self.part) for t in (left, self.right, product)), strict=True):
             a, b, out = (planes.view(len(planes), -1, self.padded) for planes in parts)
-            self.stages.batched_product(a, b.mT, out, 1 / self.t.scale)
-        self.stages.plane_norm(product, self.t.scale, self.t.norm_out, product)
+            self.stages.batched_product(a, b.mT, out)
+        self.stages.plane_norm(product, self.t.norm_out, product)
         return product
 
     def _finish(self, entry: int, first: int, normalised: Tensor) -> None:

@@ -72,7 +72,7 @@ class Call:
         result_dtype: torch.dtype,
     ) -> None:
         x, mask, update_mask, self.given_weights = self.inputs = inputs
-        # Under this a pass may keep a Repeat, for later calls of the same kind.
+        # Under this, if there is one, a pass may keep a Repeat for later calls of the same kind.
         self.key: Hashable = None
         self.stages, self.options, self.eps = stages, options, max(options.eps, _SMALLEST_EPS)
         self._shape, self.result_dtype = x.shape, result_dtype
@@ -143,7 +143,7 @@ class Call:
 
     def linear_gradients(self, name: str, dresult: Tensor, inputs: Tensor) -> Gradients:
         """Those of NAME_weight and NAME_bias. Both matrices have a line for each token."""
-        weight = {f"{name}_weight": self.stages.product(dresult.T, inputs)}
+        weight = {f"{name}_weight": self.stages.sum_over_tokens(dresult, inputs)}
         return weight | self.bias_gradient(name, dresult)
 
     def bias_gradient(self, name: str, dresult: Tensor) -> Gradients:

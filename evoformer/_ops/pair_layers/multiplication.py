@@ -34,11 +34,11 @@ def _forward(call: Call, is_saving: bool) -> Sequence[Tensor]:
     right, product = t.edges(t.right, y)
     if is_saving:
         product = t.planes()
-    t.multiply("abT", left, right, product, 1 / t.scale)
+    t.multiply("abT", left, right, product)
     saved = [product] if is_saving else []
 
     normalised = left
-    stages.plane_norm(product, t.scale, t.norm_out, normalised)
+    stages.plane_norm(product, t.norm_out, normalised)
     del left, right, product
     output = t.output(stages.product(normalised.T, t.out_weight.T), y)
     del normalised, y
@@ -54,7 +54,7 @@ def _backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bo
 
     # The output's gate and projection.
     normalised = t.planes()
-    stages.plane_norm(product, t.scale, norm_out, normalised)
+    stages.plane_norm(product, norm_out, normalised)
     dvalue = stages.product(normalised.T, t.out_weight.T)
     output = t.output(dvalue, y)
     stages.finish_backward(output, t.grid, dout, dvalue)
@@ -65,7 +65,7 @@ def _backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bo
     dy = stages.product(output.gate, t.gate_weight)
     dproduct = stages.product(t.out_weight.T, dvalue.T, out=normalised)
     del output, dvalue, normalised
-    sums = stages.plane_norm_backward(product, t.scale, norm_out, dproduct)
+    sums = stages.plane_norm_backward(product, norm_out, dproduct)
     gradients["norm_out_weight"], gradients["norm_out_bias"] = sums
 
     by_side: dict[int, Gradients] = {}
@@ -101,7 +101,7 @@ def _backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bo
 
 def _side_gradients(call: Call, dprojections: Tensor, y: Tensor) -> Gradients:
     gradients = {}
-    weights = call.stages.product(dprojections, y).chunk(2)
+    weights = call.stages.sum_over_tokens(dprojections.T, y).chunk(2)
     for name, weight, planes in zip("pg", weights, dprojections.chunk(2), strict=True):
         gradients[f"{name}_in_weight"] = weight
         if call.weights[f"{name}_in_bias"] is not None:

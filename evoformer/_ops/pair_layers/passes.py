@@ -1,5 +1,6 @@
 """Runs a layer's pass with the stages that suit its tensors. The arguments have been checked."""
 
+import copy
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from evoformer import _usage
 from evoformer._ops.pair_layers import checks
 from evoformer._ops.pair_layers.cpu import TorchStages
-from evoformer._ops.pair_layers.gpu import KernelStages
+from evoformer._ops.pair_layers.gpu import KernelStages, Rehearsal
 from evoformer._ops.pair_layers.layer import (
     Call,
     FusedPasses,
@@ -34,7 +35,7 @@ _without_autocast = torch._C._DisableAutocast
 def forward(
     layer: Layer, inputs: Inputs, options: Options, signature: Signature | None, is_saving: bool
 ) -> Results:
-    """Only a call on some of the rows has no signature."""
+    """Nothing is kept of a call that has no signature."""
     place = placement.locate(inputs.x)
     key, repeat = _find_repeat(place, inputs, options, signature, ("new", is_saving))
     if place and repeat:
@@ -54,6 +55,7 @@ def forward(
 def forward_in_place(
     layer: Layer, inputs: Inputs, options: Options, signature: Signature | None, must_be_lean: bool
 ) -> None:
+    """A pass may write to x many times. So the first of each kind is rehearsed, to fail early."""
     x = result = inputs.x
     if x.numel() == 0:
         return
@@ -70,6 +72,8 @@ def forward_in_place(
         if call.x.data_ptr() == x.data_ptr():  # the stream is a view, and not a copy
             call.result = x
         with _without_autocast():
+            if call.result is x and (call.is_lean or passes is layer):
+                _rehearse_once(call, passes)
             passes.forward(call, False)
         assert call.result is not None
         result = call.result
@@ -117,11 +121,22 @@ def empty_results(layer: Layer, inputs: Inputs, options: Options) -> tuple[Tenso
     return out, [x.new_empty(shape, dtype=dtype) for shape, dtype in saved]
 
 
+def _rehearse_once(call: Call, passes: Layer | FusedPasses) -> None:
+    key, place = (Rehearsal, call.key), call.stages.place
+    if place is None or key in plans.cache:
+        return
+    rehearsal = copy.copy(call)
+    rehearsal.stages, rehearsal.key = Rehearsal(place, call.stages.dtype), None
+    passes.forward(rehearsal, False)
+    if call.key is not None:
+        plans.keep(key, True)
+
+
 def _find_repeat(
     place: Place | None, inputs: Inputs, options: Options, signature: Signature | None, use: object
 ) -> tuple[Hashable, Repeat | None]:
     """The key of this kind of call, and its Repeat if one can take the inputs as they are."""
-    if place is None:
+    if place is None or signature is None:
         return None, None
     x, _, update_mask, _ = inputs
     misaligned = x.data_ptr() & 15, update_mask is not None and update_mask.data_ptr() & 15

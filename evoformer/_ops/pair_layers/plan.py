@@ -11,7 +11,7 @@ from evoformer._ops.pair_layers.abi import (
     Stage,
     Strides,
 )
-from evoformer.runtime.abi import Flag
+from evoformer.runtime.abi import Flag, Type
 from evoformer.runtime.devices import Device
 from evoformer.runtime.plan import Buffer, Plan
 
@@ -36,7 +36,6 @@ class Step(NamedTuple):
     is_planar: bool = False
     activation: Activation = Activation.NO_ACTIVATION
     eps: float = 0.0
-    scale: float = 1.0
 
 
 def plan_step(gpu: Device, step: Step, operands: dict[str, Buffer]) -> Plan:
@@ -50,17 +49,20 @@ def plan_step(gpu: Device, step: Step, operands: dict[str, Buffer]) -> Plan:
     problem = Problem(*grid, grid.rows, grid.columns, channels, step.stage, step.activation)
     problem.flags = Flag.BACKWARD * step.is_backward | LayersFlag.PLANAR * step.is_planar
     problem.type = problem.stream_type = matrix.type
-    problem.eps, problem.scale = step.eps, step.scale
+    problem.eps = step.eps
     for name, buffer in matrices.items():
         assert (buffer.shape, buffer.type, buffer.strides[1]) == (matrix.shape, matrix.type, 1)
         setattr(problem, name, buffer.strides[0])
     for name in operands.keys() & STREAMS:
         shape, strides, element = operands[name]
-        _, problem.stream_rows, problem.stream_columns, width = shape
+        problem.stream_rows, problem.stream_columns = shape[1:3]
         setattr(problem, name, Strides(*strides[:3]))
-        if name != "update_mask":
+        if name == "mask":
+            assert element in (Type.BOOL, Type.F32)
+            problem.flags |= LayersFlag.BOOL_MASK * (element == Type.BOOL)
+        elif name != "update_mask":
             problem.stream_type = element
-        elif width > 1:
+        elif shape[3] > 1:
             problem.flags |= LayersFlag.MASKS_CHANNELS
 
     prepared = gpu.prepare(problem)

@@ -4,7 +4,6 @@ One product gives q, k, v and the gate side by side, and attention reads them th
 Their gradients are written side by side too, with the pair bias's, so one product gives dy.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -27,7 +26,7 @@ from evoformer._ops.pair_layers.layer import (
 )
 from evoformer._ops.pair_layers.plan import Grid
 from evoformer._ops.pair_layers.stages import Gated, aligned
-from evoformer._torch import precision
+from evoformer._torch import placement, precision
 
 _PROJECTED = ("q", "k", "v", "gate")
 # The pair bias takes a multiple of this many columns, so that every line starts a 32-byte sector.
@@ -56,18 +55,21 @@ class _Projections:
         parts.append(parts[0].new_zeros(-self.heads % _BIAS_STEP, channels))
         self.weight = torch.cat(parts).to(self.stages.dtype)
         self.main_weight, self.bias_weight = self.weight.tensor_split([4 * self.hidden])
-        self.mask = None if call.mask is None else call.mask[:, :, None, None]
+        self.mask = fused.key_mask(call)
         self.flags = precision.flags(self.weight.dtype)
 
-    def project(self, y: Tensor) -> tuple[_Operands, Tensor]:
-        """Attention's operands, and the gate."""
+    def project(self, y: Tensor, is_training: bool) -> tuple[_Operands, Tensor, Tensor | None]:
+        """Attention's operands, the gate and, in training, the means that v has lost."""
         bias = self.by_pair(self.stages.product(y, self.bias_weight.T))
         gathered = self.call.shards.gather_rows(bias) if self.call.shards else None
         *qkv, gate = self.stages.product(y, self.main_weight.T).chunk(4, 1)
+        means = self.stages.centre(qkv[2], self.grid, self.mask) if is_training else None
+        if is_training and self.stages.dtype is torch.float32:
+            # Softmax ignores it. TF32 rounds so little else that k's common part would show in dq.
+            self.stages.centre(qkv[1], self.grid, self.mask)
         q, k, v = map(self.by_head, qkv)
-        return _Operands(
-            q, k, v, self.as_pair_bias(gathered() if gathered else bias), self.mask
-        ), gate
+        bias = self.as_pair_bias(gathered() if gathered else bias)
+        return _Operands(q, k, v, bias, fused.over_heads(self.mask)), gate, means
 
     def by_head(self, matrix: Tensor) -> Tensor:
         return matrix.view(*self.grid, self.heads, -1)
@@ -80,8 +82,9 @@ class _Projections:
         bias = by_pair.permute(0, 3, 1, 2).unsqueeze(1)
         return bias.mT if self.call.options.is_bias_transposed else bias
 
-    def gated(self, attended: Tensor, gate: Tensor) -> Gated:
-        return Gated(attended, None, gate, self.call.weights["gate_bias"], Activation.SIGMOID)
+    def gated(self, attended: Tensor, gate: Tensor, means: Tensor | None = None) -> Gated:
+        gate_bias = self.call.weights["gate_bias"]
+        return Gated(attended, None, gate, gate_bias, Activation.SIGMOID, means=means)
 
 
 def _forward(call: Call, is_saving: bool) -> Sequence[Tensor]:
@@ -89,13 +92,15 @@ def _forward(call: Call, is_saving: bool) -> Sequence[Tensor]:
     if call.is_lean and not is_saving:
         _forward_by_rows(call, p)
         return []
-    operands, gate = p.project(stages.norm(call.x, p.grid, call.norm("norm")))
-    attended, statistics = attention.forward(*operands, None, "tokens", p.flags, is_saving)
+    operands, gate, means = p.project(stages.norm(call.x, p.grid, call.norm("norm")), is_saving)
+    attended, statistics = attention.forward(
+        *operands, None, "tokens", p.flags, is_saving, stages.place
+    )
     saved = [] if statistics is None else [attended, statistics]
 
     attended = attended.view(-1, p.hidden)
     gated = stages.empty(*attended.shape) if is_saving else attended
-    stages.gate(p.gated(attended, gate), gated)
+    stages.gate(p.gated(attended, gate, means), gated)
     del operands, gate
     out_weight = call.matrix("out_weight").T
     if _adds_straight_into_x(call):
@@ -127,7 +132,7 @@ def _forward_by_rows(call: Call, p: _Projections) -> None:
     projections = stages.empty(grid.tokens(), max(4 * p.hidden, len(p.bias_weight)))
     bias = stages.empty(*p.grid, p.heads)
     # Every block has one shape, so attention's own memory serves them all.
-    allocate = functools.cache(stages.allocate)
+    place = stages.place and placement.reusing(stages.place)
 
     def blocks() -> Iterator[tuple[tuple[slice, slice], int]]:
         """With y filled in. The last block repeats some rows, and they are counted."""
@@ -146,9 +151,9 @@ def _forward_by_rows(call: Call, p: _Projections) -> None:
         both = front(projections.view(-1), len(y), 4 * p.hidden)
         *qkv, gate = stages.product(y, p.main_weight.T, both).chunk(4, 1)
         q, k, v = (matrix.view(*grid, p.heads, -1) for matrix in qkv)
-        mask = None if p.mask is None else p.mask[entries, span]
+        mask = None if p.mask is None else fused.over_heads(p.mask[entries, span])
         attended, _statistics = attention.forward(
-            q, k, v, pair_bias[entries], mask, None, "tokens", p.flags, False, allocate
+            q, k, v, pair_bias[entries], mask, None, "tokens", p.flags, False, place
         )
         stages.gate(p.gated(attended.view(-1, p.hidden), gate), gate)
         update = stages.product(gate, out_weight.T, y)[repeated * side :]
@@ -162,7 +167,7 @@ def _backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bo
     attended, statistics = aligned(saved[0].contiguous()), saved[1]
     gradients: Gradients = {}
     y = stages.norm(call.x, p.grid, call.norm("norm"))
-    operands, gate = p.project(y)
+    operands, gate, means = p.project(y, is_training=True)
     dprojections = stages.empty(len(y), len(p.weight))
     widths = [p.hidden] * 4 + [len(p.bias_weight)]
     dq, dk, dv, dgate, dbias = dprojections.split(widths, 1)
@@ -170,7 +175,7 @@ def _backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bo
     # The output's projection and gate. The gated values take the gate's place.
     dupdate = call.as_matrix(dout, p.grid, call.update_mask)
     dattended = stages.product(dupdate, call.matrix("out_weight"))
-    gated = p.gated(attended.view(-1, p.hidden), gate)
+    gated = p.gated(attended.view(-1, p.hidden), gate, means)
     stages.gate_backward(gated, dattended, dattended, dgate, gate if is_learning else None)
     if is_learning:
         gradients |= call.linear_gradients("out", dupdate, gate) | call.bias_gradient("gate", dgate)
@@ -190,7 +195,7 @@ def _backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bo
     del operands, dattended, dpair_bias
 
     if is_learning:
-        *dweights, dbias_weight = stages.product(dprojections.T, y).split(widths)
+        *dweights, dbias_weight = stages.sum_over_tokens(dprojections, y).split(widths)
         gradients |= {f"{n}_weight": d for n, d in zip(_PROJECTED, dweights, strict=True)}
         gradients["bias_weight"] = dbias_weight[: p.heads]
     dy = stages.product(dprojections, p.weight, out=y)

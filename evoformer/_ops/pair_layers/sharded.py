@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from evoformer._ops.pair_layers import checks, eager, passes
+from evoformer._ops.pair_layers import checks, eager, passes, signatures
 from evoformer._ops.pair_layers.layer import Inputs, Layer, Options
 from evoformer._ops.pair_layers.multiplication import MULTIPLICATION
 from evoformer._ops.pair_layers.shards import Shards
@@ -90,9 +90,11 @@ def _on_rows(
 
 
 def _run(layer: Layer, options: Options, *tensors: Tensor | None) -> Tensor:
+    # A call on some of the rows must not repeat a plain one of the same shapes.
+    signature = None if layer.shards else signatures.find(layer.name, tensors)
     if routing.choose(layer.name, *tensors) == routing.BARE:
-        return passes.forward(layer, layer.inputs(tensors), options, None, False)[0]
-    out: Tensor = eager.apply(layer, options, None, *tensors)
+        return passes.forward(layer, layer.inputs(tensors), options, signature, False)[0]
+    out: Tensor = eager.apply(layer, options, signature, *tensors)
     return out
 
 

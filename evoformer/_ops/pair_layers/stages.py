@@ -12,15 +12,14 @@ from torch import Tensor
 
 from evoformer._ops.pair_layers.abi import Activation
 from evoformer._ops.pair_layers.plan import Grid
-from evoformer._torch.placement import Allocator
+from evoformer._torch.placement import Place
 
 
 class Norm(NamedTuple):
     weight: Tensor | None
     bias: Tensor | None
     eps: float
-    # For planes that were shrunk. The gradient's 1 / deviation is still held to 1 / sqrt(eps).
-    eps_factor: Tensor | None = None
+    shrinkage: Tensor | None = None  # of the edges whose product it is given
 
 
 class Gated(NamedTuple):
@@ -34,11 +33,13 @@ class Gated(NamedTuple):
     is_planar: bool = False
     keep: Tensor | None = None  # [tokens], for planes
     update_mask: Tensor | None = None  # for finishing: a stream, which may have one channel
+    means: Tensor | None = None  # [rows, channels], to add to the value; see Stages.centre
+    shrinkage: Tensor | None = None  # multiplies the result, but not the gradients
 
 
 class Stages(Protocol):
     dtype: torch.dtype  # of the matrices
-    allocate: Allocator
+    place: Place | None
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor: ...
 
@@ -51,8 +52,10 @@ class Stages(Protocol):
     def add_product(self, total: Tensor, a: Tensor, b: Tensor) -> None:
         """`total` and `a` may be batches of matrices, which share `b`."""
 
-    def batched_product(self, a: Tensor, b: Tensor, out: Tensor, scale: float = 1.0) -> None:
-        """The sums are scaled before they are rounded."""
+    def batched_product(self, a: Tensor, b: Tensor, out: Tensor) -> None: ...
+
+    def sum_over_tokens(self, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+        """a.T @ b, in the dtype of sums."""
 
     def norm(self, x: Tensor, grid: Grid, norm: Norm, y: Tensor | None = None) -> Tensor:
         """A matrix, new unless it is given, which is finite in the grid's padding."""
@@ -62,13 +65,16 @@ class Stages(Protocol):
     ) -> tuple[Tensor, Tensor]:
         """Adds dout to dx, and returns the gradients of the weight and the bias."""
 
-    def plane_norm(self, planes: Tensor, scale: float, norm: Norm, y: Tensor) -> None:
-        """Normalises planes * scale."""
+    def plane_norm(self, planes: Tensor, norm: Norm, y: Tensor) -> None: ...
 
-    def plane_norm_backward(
-        self, planes: Tensor, scale: float, norm: Norm, dy: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Turns dy into the gradient of planes * scale, and returns the weight's and the bias's."""
+    def plane_norm_backward(self, planes: Tensor, norm: Norm, dy: Tensor) -> tuple[Tensor, Tensor]:
+        """Turns dy into the planes' gradient over any shrinkage. Gives the weight's and bias's."""
+
+    def centre(self, values: Tensor, grid: Grid, mask: Tensor | None) -> Tensor:
+        """Takes each row's mean over its keys out of attention's values, and returns the means.
+
+        Attention's gradients are then as exact as if the values had no part in common.
+        """
 
     def gate(self, gated: Gated, y: Tensor) -> None: ...
 

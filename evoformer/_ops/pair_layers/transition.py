@@ -14,7 +14,7 @@ from evoformer._ops.pair_layers.abi import Activation
 from evoformer._ops.pair_layers.fused import transition as fused
 from evoformer._ops.pair_layers.layer import LEAN_SHARE, Call, Gradients, Layer, Weights
 from evoformer._ops.pair_layers.plan import Grid
-from evoformer._ops.pair_layers.stages import Gated, wide
+from evoformer._ops.pair_layers.stages import Gated
 
 # Of a chunk's projections. A chunk then takes far longer on the GPU than its launches on the host.
 CHUNK_ELEMENTS = 2**27
@@ -76,7 +76,7 @@ class _Perceptron:
         if is_learning:
             gradients |= call.linear_gradients("down", dupdate, hidden)
             count = len(self.names)
-            parts = stages.product(both.T, y).chunk(count), both.chunk(count, 1)
+            parts = stages.sum_over_tokens(both, y).chunk(count), both.chunk(count, 1)
             for name, dweight, dprojection in zip(self.names, *parts, strict=True):
                 gradients |= {f"{name}_weight": dweight} | call.bias_gradient(name, dprojection)
         dy = stages.product(both, self.weight, out=y)
@@ -99,7 +99,7 @@ def _backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bo
     totals: Gradients = {}
     for chunk, grid in perceptron.chunks():
         for name, part in perceptron.backward(chunk, grid, dout, is_learning).items():
-            totals[name] = totals[name].to(wide(part.dtype)).add_(part) if name in totals else part
+            totals[name] = totals[name].add_(part) if name in totals else part
     return totals
 
 

@@ -10,8 +10,9 @@ from evoformer._ops.pair_layers.stages import Gated
 
 # cuBLAS is several times slower on planes whose side is not a multiple of 8, and best from 16.
 SIDE_STEP = 16
-# Edges of 16 times this still have a product that fits.
-_LARGEST_FLOAT16_EDGE = 15.0
+_LARGEST_FLOAT16 = 65504.0
+# In deviations above its mean: as far as a gate is taken to open for a whole row of tokens.
+_WIDEST_GATE = 4.0
 
 
 def padded_side(side: int) -> int:
@@ -33,14 +34,9 @@ class Triangles:
         halves = [call.weight(f"{n}_in_weight").reshape(2, self.hidden, channels) for n in "pg"]
         self.side_weights = torch.cat(halves, 1).to(self.stages.dtype)
         self.out_weight, self.gate_weight = call.matrix("p_out_weight"), call.matrix("g_out_weight")
-        self.keep, self.norm_out, self.scale = self._keep(rows, side), call.norm("norm_out"), 1.0
-        if self.stages.dtype is torch.float16:
-            # A sum over all tokens can overflow. So the product is stored as a mean, and large
-            # edges shrink with the mask. The norm that follows undoes both.
-            shrink = shrinkage(call.weights)
-            assert self.keep is not None
-            self.keep.mul_(shrink)
-            self.norm_out, self.scale = self.norm_out._replace(eps_factor=shrink**4), float(side)
+        self.keep = self._keep(rows, side)
+        self.shrinkage = shrinkage(call.weights, side, self.stages.dtype)
+        self.norm_out = call.norm("norm_out")._replace(shrinkage=self.shrinkage)
 
     def planes(self) -> Tensor:
         return self.stages.empty(self.hidden, self.grid.tokens())
@@ -53,7 +49,8 @@ class Triangles:
         both = self.stages.product(self.side_weights[side], y.T, out)
         value, gate = both.chunk(2)
         bias, gate_bias = (self._half(f"{name}_in_bias", side) for name in "pg")
-        return Gated(value, bias, gate, gate_bias, Activation.SIGMOID, True, self.keep), both
+        gated = Gated(value, bias, gate, gate_bias, Activation.SIGMOID, True, self.keep)
+        return gated._replace(shrinkage=self.shrinkage), both
 
     def edges(self, side: int, y: Tensor) -> tuple[Tensor, Tensor]:
         """One side's edges, and spare planes that share their allocation."""
@@ -62,12 +59,12 @@ class Triangles:
         self.stages.gate(gated, edges)
         return edges, spare
 
-    def multiply(self, form: str, a: Tensor, b: Tensor, out: Tensor, scale: float = 1.0) -> None:
+    def multiply(self, form: str, a: Tensor, b: Tensor, out: Tensor) -> None:
         """Channel by channel. `form` is "ab", with "T" after a side that is transposed."""
 
         def product(a: Tensor, b: Tensor, out: Tensor) -> None:
             a, b = a.mT if form[1] == "T" else a, b.mT if form[-1] == "T" else b
-            self.stages.batched_product(a, b, out, scale)
+            self.stages.batched_product(a, b, out)
 
         if self.call.shards is None:
             product(*(planes.view(-1, *self.grid[1:]) for planes in (a, b, out)))
@@ -88,7 +85,7 @@ class Triangles:
     def _keep(self, rows: int, side: int) -> Tensor | None:
         """The mask on the grid, which also keeps the padding out of the product."""
         mask, is_padded = self.call.mask, (rows, side) != self.grid[1:]
-        if mask is None and not is_padded and self.stages.dtype is not torch.float16:
+        if mask is None and not is_padded:
             return None
         keep = self.stages.empty(*self.grid)
         if is_padded:
@@ -97,17 +94,28 @@ class Triangles:
         return keep.view(-1)
 
 
-def shrinkage(weights: Weights) -> Tensor:
-    """The power of two, at most 1, that brings the largest edges' usual size within the limit.
+def shrinkage(weights: Weights, side: int, dtype: torch.dtype) -> Tensor | None:
+    """In float16, the power of two, at most 1, at which the edges' product cannot overflow.
 
     It follows from the weights, and stays on their device, so the host waits for nothing.
     """
+    if dtype is not torch.float16:
+        return None
+    (value_spread, value), (gate_spread, gate) = (_reach(weights, n) for n in ("p_in", "g_in"))
     assert weights["p_in_weight"] is not None
-    weight, gain = weights["p_in_weight"].float(), weights["norm_in_weight"]
-    size: Tensor = (weight if gain is None else weight * gain).norm(dim=1)
-    if (offset := weights["norm_in_bias"]) is not None:
-        size += (weight * offset).sum(1).abs()
-    if (bias := weights["p_in_bias"]) is not None:
-        size += bias.abs()
-    excess = (size.amax().float() / _LARGEST_FLOAT16_EDGE).clamp(1, 2**14)
-    return excess.log2().ceil().neg().exp2()
+    # No standardised token is longer than the root of its number of channels.
+    largest = value.abs().add_(value_spread, alpha=weights["p_in_weight"].shape[1] ** 0.5)
+    left, right = largest.mul_(gate.add(gate_spread, alpha=_WIDEST_GATE).sigmoid_()).chunk(2)
+    excess = (left * right).amax().mul_(side / _LARGEST_FLOAT16).clamp_(1, 2.0**40)
+    return excess.log2_().mul_(-0.5).floor_().exp2_()
+
+
+def _reach(weights: Weights, linear: str) -> tuple[Tensor, Tensor]:
+    """Each output's deviation and mean, for standardised tokens that point any way."""
+    weight, bias = weights[f"{linear}_weight"], weights[f"{linear}_bias"]
+    gain, offset = weights["norm_in_weight"], weights["norm_in_bias"]
+    assert weight is not None
+    weight = weight.float()
+    spread: Tensor = (weight if gain is None else weight * gain.float()).norm(dim=1)
+    mean = torch.zeros_like(spread) if offset is None else (weight * offset.float()).sum(1)
+    return spread, mean if bias is None else mean.add_(bias)

@@ -9,7 +9,9 @@ FUSED_CHANNELS = (64, 128, 256)
 # TF32 is fused only in a forward pass that saves nothing.
 FUSED_TF32_CHANNELS = (64, 128)
 
-_ON_MATRICES = ("gate", "gate_backward", "plane_norm", "plane_norm_backward", "sum_partials")
+_ON_MATRICES = (
+    *("gate", "gate_backward", "plane_norm", "plane_norm_backward", "centre", "sum_partials"),
+)
 _ON_STREAMS = ("norm", "norm_backward", "finish", "finish_backward")
 _FUSED = ("edges", "product", "qkv", "attended", "transition")
 _FUSED_BACKWARD = ("gradient_of_x", *(f"{stem}_backward" for stem in _FUSED if stem != "qkv"))

@@ -94,11 +94,17 @@ def draw(
     biases=True,
     mask="scattered",
     offset=0,
+    deviations=0,
+    outliers=0,
     residual=False,
     dropout=None,
     seed=0,
 ):
-    """`offset` moves x off centre, and makes a few of its channels far larger than the rest."""
+    """`offset` moves x off centre, and makes a few of its channels far larger than the rest.
+
+    As in a trained model, each channel can have an offset of its own, of about `deviations`, and
+    `outliers` of them one near 1,000.
+    """
     generator = torch.Generator().manual_seed(seed)
 
     def normal(*shape):
@@ -117,6 +123,11 @@ def draw(
     x, dout = (normal(*batch, side, side, channels) for _ in range(2))
     if offset:
         x = x * offset / 100 * normal(channels).exp() + offset
+    if deviations or outliers:
+        levels = deviations * normal(channels)
+        large = torch.randperm(channels, generator=generator)[:outliers]
+        levels[large] = normal(outliers).sign() * (1000 + 100 * normal(outliers))
+        x = x + levels
     keep = None if layer in TRANSITIONS else draw_mask(mask, (*batch, side, side), generator)
     dout = dout.to(precision.x if residual else precision.products)
     case = Case(layer, x.to(precision.x), keep, weights, dout, precision, residual)
@@ -174,16 +185,29 @@ def ours(case, x, weights, **options):
     return evoformer.transition(x, **weights, **options)
 
 
-def run(case, call=ours):
-    """The output and every gradient, by name."""
+def _forward(case, call):
     leaves = {
         name: t.detach().requires_grad_() for name, t in {"x": case.x, **case.weights}.items()
     }
     x, *parameters = leaves.values()
     with case.autocast():
         out = call(case, x, dict(zip(case.weights, parameters, strict=True)))
+    return out, {f"d{name}": leaf for name, leaf in leaves.items()}
+
+
+def run(case, call=ours):
+    """The output and every gradient, by name."""
+    out, leaves = _forward(case, call)
     gradients = torch.autograd.grad(out, list(leaves.values()), case.dout)
-    return {"out": out.detach()} | {f"d{n}": g for n, g in zip(leaves, gradients, strict=True)}
+    return {"out": out.detach()} | dict(zip(leaves, gradients, strict=True))
+
+
+def run_each(case, douts, call):
+    """The same with a first axis, which for a gradient goes over the douts."""
+    out, leaves = _forward(case, call)
+    each = [torch.autograd.grad(out, list(leaves.values()), d, retain_graph=True) for d in douts]
+    gradients = map(torch.stack, zip(*each, strict=True))
+    return {"out": out.detach()[None]} | dict(zip(leaves, gradients, strict=False))
 
 
 def predict(case, **options):

@@ -22,7 +22,8 @@ TF32_ROUNDING = 2**-10
 
 
 class _Plain:
-    def __init__(self, case, weights):
+    def __init__(self, case, weights, kink):
+        self.kink = kink
         self.case, self.weights, self.dtype = case, weights, case.precision.products
         self.wide = torch.promote_types(self.dtype, F32)
 
@@ -69,12 +70,13 @@ class _Plain:
         y = self.norm("norm", x)
         up = self.linear("up", y)
         if self.case.layer == "relu":
-            return self.linear("down", up.to(self.wide).relu())
+            return self.linear("down", up.to(self.wide).masked_fill(up <= self.kink, 0))
         return self.linear("down", self.gated(up, "gate", y, functional.silu))
 
 
-def plain(case, x, weights):
-    layer, mask = _Plain(case, weights), case.mask
+def plain(case, x, weights, kink=0):
+    """`kink` is where a ReLU opens."""
+    layer, mask = _Plain(case, weights, kink), case.mask
     unhooked = torch.autocast(x.device.type, enabled=False)
     with unhooked if case.precision.autocast else contextlib.nullcontext():
         if case.layer in MULTIPLYING:
@@ -108,35 +110,41 @@ def check(backend, case, call=ours, tf32=False):
 
 
 def assert_right(got, case, tf32=False):
-    assert_within_the_rule([errors_of(got, case, tf32)])
+    for name, (error, theirs, rounding) in errors_of(got, case, tf32).items():
+        assert_at_most(name, error.norm(), 2 * torch.maximum(theirs.norm(), rounding.norm()))
+        # One wrong token can hide in a norm. The largest errors vary more, so they get more room.
+        allowed = 4 * torch.maximum(theirs.max(), rounding.max())
+        assert_at_most(f"an element of {name}", error.max(), allowed)
 
 
 def errors_of(got, case, tf32=False):
     """By name, and for each element: our error, PyTorch's, and one rounding."""
     truth, pytorch = run(in_float64(case), plain), run(case, plain)
-    rounding = TF32_ROUNDING if tf32 else ROUNDING[case.precision.products]
     # The residual's own share would hide an error in the update's.
     passed_on = {"out": case.x, "dx": case.dout} if case.residual else {}
     errors = {}
     for name, result in got.items():
         assert (result.shape, result.dtype) == (pytorch[name].shape, pytorch[name].dtype), name
         size = truth[name] - passed_on.get(name, 0)
-        parts = result - truth[name], pytorch[name] - truth[name], rounding * size
-        errors[name] = torch.stack(parts).abs().flatten(1)
+        parts = result - truth[name], pytorch[name] - truth[name], rounding_of(case, tf32) * size
+        errors[name] = torch.stack(parts).abs()
     return errors
 
 
-def assert_within_the_rule(draws):
-    """Takes what `errors_of` gave for one or more draws of a case, and judges them as one."""
-    for name in draws[0]:
-        error, theirs, rounding = torch.cat([errors[name] for errors in draws], 1)
-        allowed = 2 * torch.maximum(theirs.norm(), rounding.norm())
-        assert error.norm() <= allowed, f"{name} is off by {error.norm():.3g}, not {allowed:.3g}"
-        # One wrong token can hide in a norm. The largest errors vary more, so they get more room.
-        allowed = 4 * torch.maximum(theirs.max(), rounding.max())
-        assert error.max() <= allowed, (
-            f"{name} has an error of {error.max():.3g}, not {allowed:.3g}"
-        )
+def rounding_of(case, tf32):
+    return TF32_ROUNDING if tf32 else ROUNDING[case.precision.products]
+
+
+def assert_at_most(name, error, allowed):
+    assert error <= allowed, f"{name} is off by {error:.3g}, and {allowed:.3g} is allowed"
+
+
+def assert_prediction_matches(predicted, trained, case):
+    """Attention centres its values only to train, and so rounds differently."""
+    if case.layer in ATTENDING:
+        assert_right({"out": predicted}, case)
+    else:
+        assert torch.equal(predicted, trained)
 
 
 def assert_same_bits(first, second):

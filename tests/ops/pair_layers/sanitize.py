@@ -1,11 +1,9 @@
 """A few tiny ragged calls that reach every kernel, for compute-sanitizer."""
 
-import contextlib
 from unittest import mock
 
 import torch
 
-from evoformer._ops.pair_layers.fused import multiplication, self_attention, transition
 from evoformer._ops.pair_layers.gpu import KernelStages
 from evoformer._ops.pair_layers.units import FUSED_CHANNELS, FUSED_TF32_CHANNELS
 from tests.ops.common import F32
@@ -17,9 +15,9 @@ SIZES += [("swiglu", 9, 504, 8), ("relu", 3, 8, 24), ("incoming", 50, 264, 264)]
 FUSED_SIZES = [(layer, 9, c, c) for layer in ONE_OF_EACH for c in FUSED_CHANNELS]
 
 
-def _product(stages, a, b, out=None, scale=1.0):
+def _product(stages, a, b, out=None):
     """On the CPU: under racecheck, a plain torch.mm in float16 faults on Hopper."""
-    result = (a.cpu().float() @ b.cpu().float() * scale).to(a.device, a.dtype)
+    result = (a.cpu().float() @ b.cpu().float()).to(a.device, a.dtype)
     return result if out is None else out.copy_(result)
 
 
@@ -27,23 +25,24 @@ def _add_product(stages, total, a, b):
     total += _product(stages, a, b)
 
 
-def _baddbmm_(out, a, b, beta, alpha):
-    return _product(None, a, b, out, alpha)
+def _baddbmm_(out, a, b, beta):
+    return _product(None, a, b, out)
 
 
-def _line_sums(a, b, out):
-    return _product(None, a.T, b, out)
+def _sum_over_tokens(stages, a, b, out=None):
+    return _product(stages, a.T.float(), b, out)
 
 
 @mock.patch.object(torch.Tensor, "baddbmm_", _baddbmm_)
 @mock.patch.multiple(
-    KernelStages, product=_product, batched_product=_product, add_product=_add_product
+    KernelStages,
+    product=_product,
+    batched_product=_product,
+    add_product=_add_product,
+    sum_over_tokens=_sum_over_tokens,
 )
 def _with_products_on_the_cpu(function, case):
-    with contextlib.ExitStack() as stack:
-        for module in multiplication, self_attention, transition:
-            stack.enter_context(mock.patch.object(module, "line_sums", _line_sums))
-        return function(case)
+    return function(case)
 
 
 def calls(precision, dtype, device):

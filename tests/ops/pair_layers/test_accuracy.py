@@ -20,7 +20,7 @@ from tests.ops.pair_layers.cases import (
     predict,
     run,
 )
-from tests.ops.pair_layers.reference import check, in_float64, plain
+from tests.ops.pair_layers.reference import assert_prediction_matches, check, in_float64, plain
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -54,7 +54,7 @@ def test_no_batched_product_is_in_bfloat16_before_ampere(backend, monkeypatch):
 def test_every_layer_and_option(one_family, layer, biases, residual):
     case = draw(layer, precision=MIXED, batch=(2,), biases=biases, residual=residual)
     got = check(one_family, case)
-    assert torch.equal(predict(case.to(one_family.device)), got["out"])
+    assert_prediction_matches(predict(case := case.to(one_family.device)), got["out"], case)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS, ids=str)

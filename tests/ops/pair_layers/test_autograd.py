@@ -30,7 +30,8 @@ def test_checkpointing(one_family, deterministic, layer, reentrant):
         out = checkpoint(lambda x: ours(case, x, weights), leaves["x"], use_reentrant=reentrant)
     out.backward(case.dout)
     got = {"out": out.detach()} | {f"d{name}": leaf.grad for name, leaf in leaves.items()}
-    assert_same_bits(got, run(case))
+    # A reentrant checkpoint's output is from a pass that needs no gradient.
+    assert_same_bits(got, run(case) | ({"out": predict(case)} if reentrant else {}))
 
 
 @each_layer

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from evoformer._ops.pair_layers import passes
-from evoformer._ops.pair_layers.fused import transition
+from evoformer._ops.pair_layers.fused import stages, transition
 from evoformer._ops.pair_layers.units import FUSED_CHANNELS, FUSED_TF32_CHANNELS
 from evoformer._torch import routing
-from tests.ops.common import BF16, F16, F32, matmul_precision
+from tests.ops.common import BF16, F16, F32, F64, label, matmul_precision
 from tests.ops.pair_layers import cases
 from tests.ops.pair_layers.cases import EXACT, LAYERS, MIXED, TRANSITIONS, Precision, predict, run
-from tests.ops.pair_layers.reference import assert_right, check
+from tests.ops.pair_layers.reference import assert_right, check, in_float64, plain
 
 HALVES = Precision(BF16, F32), MIXED, Precision(F16, F16), Precision(F32, F32, F16)
 
@@ -51,9 +51,35 @@ def test_a_token_of_equal_channels_is_normalised_to_zero(fused, channels, precis
     assert torch.equal(updates, updates[:1].expand_as(updates))
 
 
+@pytest.mark.parametrize("dtype", [F16, BF16, F64], ids=label)
 @pytest.mark.parametrize("layer", LAYERS[1:5:2] + TRANSITIONS[:1])
-def test_frozen_weights(fused, layer):
-    case = draw(layer, 5, 64).to(fused.device)
+def test_every_other_weight_has_another_dtype(fused, layer, dtype):
+    case = draw(layer, 5, 64, Precision(BF16, F32))
+    for names in list(case.weights)[::2], list(case.weights)[1::2]:
+        check(fused, case.with_weights(**{name: case.weights[name].to(dtype) for name in names}))
+
+
+def test_the_launcher_refuses_a_dtype_that_it_would_misread(fused, monkeypatch):
+    monkeypatch.setattr(stages, "_readable", lambda weight: weight)
+    with pytest.raises(ValueError, match="no kernel for these types"):
+        predict(draw("swiglu", 3, 64, Precision(BF16, F64)).to(fused.device))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="needs torch 2.7")
+@pytest.mark.parametrize("channels", [96, 128])
+@pytest.mark.parametrize("layer", LAYERS[1:5:2] + TRANSITIONS[:1])
+def test_training_where_torch_sums_in_float16(cuda, layer, channels, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    case = draw(layer, 19, channels, Precision(F16, F32)).to("cuda")
+    got, truth = run(case), run(in_float64(case), plain)
+    for name, result in got.items():
+        assert (result - truth[name]).norm() < 2**-7 * truth[name].norm(), name
+
+
+@pytest.mark.parametrize("channels", [64, 128])
+@pytest.mark.parametrize("layer", LAYERS[1:5:2] + TRANSITIONS[:1])
+def test_frozen_weights(fused, layer, channels):
+    case = draw(layer, 5, channels).to(fused.device)
     assert_right(
         run(case.but(weights={}), lambda _, x, __: cases.ours(case, x, case.weights)), case
     )

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from evoformer._ops.pair_layers import layer as declarations
-from evoformer._ops.pair_layers import passes, self_attention
+from evoformer._ops.pair_layers import passes, self_attention, transition
+from evoformer._torch import plans
+from evoformer.runtime.abi import Stream
 from tests.ops.common import BF16, F16, F32
 from tests.ops.pair_layers.cases import (
     ATTENDING,
@@ -99,6 +101,42 @@ def test_a_refusal_leaves_x_whole(fault):
     ):
         ours(case, x, case.weights, inplace=True)
     assert torch.equal(x, before)
+
+
+@pytest.mark.parametrize("side", [9, 18, 35])
+@pytest.mark.parametrize("channels", [24, 64], ids=["general", "fused"])
+@pytest.mark.parametrize("layer", ONE_OF_EACH)
+def test_blocks_of_a_mask_of_tokens_start_anywhere(one_family, monkeypatch, layer, channels, side):
+    monkeypatch.setattr(passes, "SMALLEST_LEAN_IN_PLACE", 0)
+    options = {"batch": (2,) * (side < 35), "dropout": "tokens", "residual": True}
+    case = draw(layer, side, channels, channels, MIXED, **options).to(one_family.device)
+    assert_right({"out": predict(case.but(x=case.x.clone()), inplace=True)}, case)
+
+
+@pytest.mark.parametrize("channels", [24, 64], ids=["general", "fused"])
+@pytest.mark.parametrize("layer", ONE_OF_EACH)
+def test_a_last_step_that_is_refused_leaves_x_whole(one_family, monkeypatch, layer, channels):
+    if one_family.name == "cpu":
+        pytest.skip("has no launcher")
+    monkeypatch.setattr(passes, "SMALLEST_LEAN_IN_PLACE", 0)
+    monkeypatch.setattr(transition, "CHUNK_ELEMENTS", 4096)
+    case = draw(layer, 19, channels, channels, MIXED, batch=(2,)).to(one_family.device)
+    before, launch, launches = case.x.clone(), plans.CachedPlan.launch, []
+
+    def counted(plan, stream, allocate, operands):
+        launches.append(stream)
+        if len(launches) == last:
+            raise ValueError("refused")
+        launch(plan, stream, allocate, operands)
+
+    monkeypatch.setattr(plans.CachedPlan, "launch", counted)
+    last = 0
+    predict(case.but(x=before.clone()), inplace=True)
+    last = sum(stream != Stream.REHEARSAL for stream in launches)
+    launches.clear(), plans.cache.clear()
+    with pytest.raises(ValueError, match="refused"):
+        predict(case, inplace=True)
+    assert torch.equal(case.x, before)
 
 
 def test_a_large_batch_of_small_pairs_is_not_taken_one_by_one(monkeypatch):

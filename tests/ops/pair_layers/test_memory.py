@@ -34,6 +34,10 @@ def idle_gpu(tmp_path):
         yield
 
 
+def _no_sum(stages, a, b, out=None):
+    return a.new_empty(len(a.T), len(b.T), dtype=F32) if out is None else out
+
+
 def events_of(function):
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         function()
@@ -72,9 +76,7 @@ def test_the_fused_peak_is_what_the_docs_give(
     monkeypatch.setattr(fused.transition, "CHUNK_ELEMENTS", (2 * SIDE) ** 2 * CHANNELS)
     # On a CPU, these would widen their operands.
     monkeypatch.setattr(gpu.KernelStages, "batched_product", lambda *_: None)
-    monkeypatch.setattr(gpu.KernelStages, "product", lambda _, a, b: a.new_empty(len(a), len(b.T)))
-    for module in fused.multiplication, fused.self_attention, fused.transition:
-        monkeypatch.setattr(module, "line_sums", lambda *_: None)
+    monkeypatch.setattr(gpu.KernelStages, "sum_over_tokens", _no_sum)
     options = {"heads": 4, "biases": False, "residual": True}
     case = draw(layer, 2 * SIDE, CHANNELS, hidden, Precision(BF16, BF16), **options)
     assert forward <= peak_tensors(predict, case) < forward + 0.4
@@ -83,7 +85,7 @@ def test_the_fused_peak_is_what_the_docs_give(
 
 def test_an_adder_spares_the_multiplication_a_tensor(tmp_path, monkeypatch):
     monkeypatch.setattr(gpu.KernelStages, "batched_product", lambda *_: None)
-    monkeypatch.setattr(fused.multiplication, "line_sums", lambda *_: None)
+    monkeypatch.setattr(gpu.KernelStages, "sum_over_tokens", _no_sum)
     case = draw("outgoing", 4 * SIDE, CHANNELS, CHANNELS, Precision(BF16, BF16), residual=True)
     with on_an_idle_gpu(tmp_path, H100):
         assert 11 < peak_tensors(run, case) < 11.4
@@ -113,9 +115,9 @@ def test_a_lean_pass_allocates_nothing_once_it_has_written_to_x(idle_gpu, monkey
     monkeypatch.setattr(passes, "SMALLEST_LEAN_IN_PLACE", 0)
     finish = gpu.KernelStages.finish
 
-    def marked(*arguments):
-        with torch.profiler.record_function("finish"):
-            finish(*arguments)
+    def marked(stages, *arguments):
+        with torch.profiler.record_function("" if type(stages) is gpu.Rehearsal else "finish"):
+            finish(stages, *arguments)
 
     monkeypatch.setattr(gpu.KernelStages, "finish", marked)
     case = draw(layer, 50, precision=Precision(F32, BF16), batch=(2,), dropout="rows")
@@ -132,9 +134,10 @@ def test_nor_does_a_fused_one(idle_gpu, monkeypatch, layer):
     monkeypatch.setattr(gpu.KernelStages, "batched_product", lambda *_: None)
     launch = FusedStages.launch
 
-    def marked(*arguments, **operands):
-        launch(*arguments, **operands)
-        with torch.profiler.record_function("written" if "result" in operands else ""):
+    def marked(fused, *arguments, **operands):
+        launch(fused, *arguments, **operands)
+        writes = "result" in operands and type(fused.stages) is not gpu.Rehearsal
+        with torch.profiler.record_function("written" if writes else ""):
             pass
 
     monkeypatch.setattr(FusedStages, "launch", marked)

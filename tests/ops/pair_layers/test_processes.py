@@ -6,7 +6,7 @@ import torch
 from tests.ops import sanitize
 from tests.ops.common import fresh_python
 from tests.ops.pair_layers.cases import MIXED, ONE_OF_EACH, draw, predict, run
-from tests.ops.pair_layers.reference import assert_right
+from tests.ops.pair_layers.reference import assert_prediction_matches, assert_right
 
 
 @pytest.mark.parametrize("layer", ONE_OF_EACH)
@@ -15,7 +15,7 @@ def test_each_layer_trains_and_predicts_in_eager_mode(layer):
     case = draw(layer, precision=MIXED, residual=True)
     got = run(case)
     assert_right(got, case)
-    assert torch.equal(predict(case, inplace=True), got["out"])
+    assert_prediction_matches(predict(case.but(x=case.x.clone()), inplace=True), got["out"], case)
 
 
 @pytest.mark.slow

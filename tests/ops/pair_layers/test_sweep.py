@@ -1,43 +1,43 @@
-"""Hundreds of small calls. See sweep.py."""
+"""Hundreds of sequences of small calls. See sweep.py."""
 
 import dataclasses
+import itertools
 
 import pytest
+import torch.distributed as dist
 
+from evoformer._ops.pair_layers import passes
+from tests.ops.common import BF16, F32
 from tests.ops.pair_layers import sweep
-from tests.ops.pair_layers.cases import predict, run
-from tests.ops.pair_layers.reference import assert_within_the_rule, errors_of
+from tests.ops.pair_layers.lines import assert_each_line_right
 
 PARTS = 12
-DRAWS = 8
 
 
-def errors_on(backend, call):
-    with call.settings():
-        got = run(case := call.case(backend.device))
-        if call.precision == "tf32":  # which PyTorch has only on the GPU
-            # A prediction has fused kernels that training lacks.
-            predicted = errors_of({"out": predict(case)}, case, tf32=True)
-            return errors_of(got, case, tf32=True) | {"prediction": predicted["out"]}
-    # On the CPU, since processes that share a GPU wait for each other at every copy.
-    got = {name: result.cpu() for name, result in got.items()}
-    return errors_of(got, call.case("cpu"))
+@pytest.fixture(scope="module", autouse=True)
+def _one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.fixture(autouse=True)
+def _about_half_go_by_blocks_in_place(monkeypatch):
+    monkeypatch.setattr(passes, "SMALLEST_LEAN_IN_PLACE", 2**14)
 
 
 def assert_call_right(backend, call):
-    """One channel, or one ReLU that rounding flips, can be all of a small call's error, on either
-    side. So a draw that misses is judged again, together with more of the same call."""
-    draws = [errors_on(backend, call)]
-    try:
-        assert_within_the_rule(draws)
-    except AssertionError:
-        seeds = [call.seed + 1000 * draw for draw in range(1, DRAWS)]
-        draws += [errors_on(backend, dataclasses.replace(call, seed=seed)) for seed in seeds]
-        assert_within_the_rule(draws)
+    got = call.results(backend.device)
+    # Processes that share a GPU wait for each other at every copy, but only a GPU has TF32.
+    device = backend.device if call.is_tf32 else "cpu"
+    with call.settings():
+        assert_each_line_right(
+            {n: r.to(device) for n, r in got.items()}, call.case(device), call.is_tf32
+        )
 
 
-def assert_all_right(backend, calls):
-    wrong = []
+def assert_all_right(backend, sequences):
+    calls, wrong = [call for sequence in sequences for call in sequence], []
     for call in calls:
         try:
             assert_call_right(backend, call)
@@ -49,9 +49,32 @@ def assert_all_right(backend, calls):
 @pytest.mark.sweep
 @pytest.mark.parametrize("part", range(PARTS))
 def test_the_whole_sweep(cuda, part):
-    assert_all_right(cuda, sweep.calls()[part::PARTS])
+    assert_all_right(cuda, sweep.sequences()[part::PARTS])
+
+
+@pytest.mark.parametrize("axis", sweep.SPLITS[1:])
+def test_no_dtensor_call_runs_the_plan_of_another(one_family, axis):
+    first = sweep.Call(
+        "swiglu", 64, 128, 4, (BF16, None), 4, (2,), "contiguous", None, F32,
+        0, 0, False, False, None, "prediction", None, seed=0,
+    )  # fmt: skip
+    changes = [
+        {},
+        {"split": axis},
+        {"hidden": 256},
+        {"side": 6},
+        {"layer": "incoming", "hidden": 64},
+    ]
+    changes += [{"mask": "scattered"}, {"split": None}, {"split": axis}]
+    calls = itertools.accumulate(
+        changes, lambda c, new: dataclasses.replace(c, **new), initial=first
+    )
+    assert_all_right(one_family, [calls])
 
 
 def test_a_sample_of_the_sweep(backend):
-    small = [call for call in sweep.calls() if call.side <= 16 and call.hidden <= 136]
-    assert_all_right(backend, small[: 10 if backend.is_emulated else 100])
+    def is_small(call):
+        return call.side <= 17 and max(call.hidden, call.channels) <= 136 and not call.is_tf32
+
+    small = [calls for calls in sweep.sequences() if all(map(is_small, calls))]
+    assert_all_right(backend, small[: 4 if backend.is_emulated else 30])

@@ -10,8 +10,8 @@ from evoformer._ops.pair_layers.multiplication import MULTIPLICATION
 from evoformer._ops.pair_layers.self_attention import SELF_ATTENTION
 from evoformer._ops.pair_layers.transition import TRANSITION
 from tests.ops.common import BF16
-from tests.ops.pair_layers.cases import MIXED, ONE_OF_EACH, draw, ours, predict, run
-from tests.ops.pair_layers.reference import check
+from tests.ops.pair_layers.cases import MIXED, ONE_OF_EACH, draw, predict, run
+from tests.ops.pair_layers.reference import assert_right, check
 
 pytestmark = [
     pytest.mark.slow,
@@ -80,7 +80,7 @@ def through(compiled):
 def test_the_schemas_are_those_that_saved_programs_hold(name, weights, saved):
     schema = getattr(torch.ops.evoformer, name).default._schema
     expected = f"x mask update_mask {weights} dtype eps transposed residual bias_transposed".split()
-    assert [argument.name for argument in schema.arguments] == expected
+    assert [a.name for a in schema.arguments if not a.has_default_value()] == expected
     assert len(schema.returns) == 1 + saved
 
 
@@ -140,7 +140,27 @@ def test_export_with_dynamic_shapes(layer, strict):
     torch.export.save(program, file)
     file.seek(0)
     got = torch.export.load(file).module()(other.x, other.mask)
-    assert torch.equal(got, ours(other, other.x, example.weights))
+    assert torch.equal(got, Module(example)(other.x, other.mask))
+
+
+@each_layer
+@pytest.mark.parametrize("saving", [(), (False,)], ids=["as 0.1.0 stored it", "as a prediction"])
+def test_a_stored_call_has_gradients(one_family, layer, saving):
+    case, declared = draw(layer, 5, 64, 64, MIXED).to(one_family.device), DECLARED[layer]
+
+    def stored(case, x, weights):
+        options = BF16, case.eps, declared.takes_pairs, False, False, *saving
+        op = getattr(torch.ops.evoformer, declared.name)
+        results = op(x, case.mask, None, *map(weights.get, declared.axes), *options)
+        return results[0] if declared.saved_count else results
+
+    assert_right(run(case, stored), case)
+
+
+def test_a_compiled_prediction_is_the_eager_one(one_family):
+    case = draw("ending", 5, 64, 64).to(one_family.device)
+    compiled = torch.compile(call, backend="aot_eager", fullgraph=True)
+    assert torch.equal(compiled("ending", case.x, case.mask, case.weights), predict(case))
 
 
 def test_a_bad_shape_is_named_when_compiling():

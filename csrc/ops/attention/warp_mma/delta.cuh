@@ -5,8 +5,8 @@
 
 namespace evo::attention {
 
-// TF32 products round their inputs. delta is subtracted from such a product, so its inputs must be
-// rounded alike, or the two would not cancel.
+// TF32 products round their inputs. delta is subtracted from such a product, so dout must be
+// rounded alike, or the two would not cancel. `out` is a mean of values that were rounded already.
 template <class Mma>
 __device__ __forceinline__ float as_multiplied(float x) {
   if constexpr (is_same<typename Mma::Element, float>) return Mma::pair(x, x).x;
@@ -30,15 +30,14 @@ __device__ __forceinline__ float share_of_delta(const AttentionParams& p, const 
       read_floats(a, dout + min(channel, p.width - kChunk));
       read_floats(b, out + min(channel, p.width - kChunk));
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i)
-        sum = fmaf(as_multiplied<Mma>(a[i]), as_multiplied<Mma>(b[i]), sum);
+      for (int i = 0; i < kChunk; ++i) sum = fmaf(as_multiplied<Mma>(a[i]), b[i], sum);
       if (channel < p.width) dot = sum;
     }
   } else {
 #pragma unroll 1
     for (int channel = Mma::lane() % 4; channel < p.width; channel += 4) {
       dot = fmaf(as_multiplied<Mma>(widen(dout[channel * p.dout.last])),
-                 as_multiplied<Mma>(widen(out[channel * p.out.last])), dot);
+                 widen(out[channel * p.out.last]), dot);
     }
   }
   return dot;

@@ -10,9 +10,15 @@
 
 namespace evo::fused_layers {
 
-template <class T, int C, Kernel Which>
+// Part of a stream that has left the inbox, to make room, before there are registers to widen it.
+template <class T, int Width>
+struct Held {
+  Operand<T, Width> pairs;
+  int first;  // channel
+};
+
+template <class T, int C, bool kExists>
 struct Inbox {
-  static constexpr bool kExists = shape_of(kFeatures, Which, C, sizeof(T)).has_inbox;
   static constexpr int kBytes = kStrip * C * sizeof(T);
 
   Strip<T> strip;
@@ -43,23 +49,17 @@ struct Inbox {
   }
 
   // For a stream that holds T.
-  __device__ __forceinline__ void take(Pairs pairs, const Stream& stream) const {
-    if (kExists) return take_lines<C>(pairs, 0);
-    load_pairs<T, C>(pairs, [&](int channel, int half) {
-      return strip.template own_channels<T>(stream, half) + channel;
+  template <int Width = C>
+  __device__ __forceinline__ void take(Pairs pairs, const Stream& stream, int first = 0) const {
+    if (kExists) return take_lines<Width>(pairs, first);
+    load_pairs<T, Width>(pairs, [&](int channel, int half) {
+      return strip.template own_channels<T>(stream, half, first) + channel;
     });
   }
 
-  // Part of a stream that has left the inbox, to make room, before there are registers to widen it.
   template <int Width>
-  struct Held {
-    Operand<T, Width> pairs;
-    int first;  // channel
-  };
-
-  template <int Width>
-  __device__ __forceinline__ Held<Width> hold(int channel) const {
-    Held<Width> held;
+  __device__ __forceinline__ Held<T, Width> hold(int channel) const {
+    Held<T, Width> held;
     held.first = channel;
     // For float32 too, since the compiler never frees a register that may be left as it was.
     if (kExists) take_lines<Width>(held.pairs, channel);
@@ -68,8 +68,8 @@ struct Inbox {
 
   // 64 channels, from `start` on in what is held.
   template <int Width>
-  __device__ __forceinline__ void take(Values values, const Stream& stream, const Held<Width>& held,
-                                       int start) const {
+  __device__ __forceinline__ void take(Values values, const Stream& stream,
+                                       const Held<T, Width>& held, int start) const {
     if (!holds(stream)) return read<64>(values, stream, held.first + start);
     widen_all<T, 64>(values, held.pairs + start / 8);
   }

@@ -2,18 +2,21 @@
 #pragma once
 
 #include "ops/pair_layers/fused/tile.cuh"
+#include "ops/pair_layers/shrinkage.cuh"
 
 namespace evo::fused_layers {
+
+using pair_layers::Shrinkage;
 
 // A lane's two tokens of the mask. They are converted later, so that nothing waits for the loads.
 template <class T>
 struct MaskBits {
   u32 bits[2] = {};
-  float shrinkage;
+  Shrinkage<T> shrinkage;
 
-  __device__ __forceinline__ explicit MaskBits(const Strip<T>& strip) {
+  __device__ __forceinline__ explicit MaskBits(const Strip<T>& strip)
+      : shrinkage(strip.p.shrinkage) {
     const Stream& mask = strip.p.mask;
-    shrinkage = strip.p.shrinkage ? *strip.p.shrinkage : 1.0f;
     if (!mask.data) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -36,7 +39,7 @@ struct MaskBits {
                           : mask.type == Type::f32
                               ? __uint_as_float(bits[half])
                               : widen_half<Either<kIsTf32<T>, f16, T>>(bits[half], false);
-      keep[half] = strip.places[half].is_real ? value * shrinkage : 0.0f;
+      keep[half] = strip.places[half].is_real ? value * shrinkage.factor : 0.0f;
     }
     if (__all_sync(kAllLanes, keep[0] != 0.0f && keep[1] != 0.0f)) return;
 #pragma unroll
@@ -137,7 +140,7 @@ __device__ __forceinline__ void run(const Tile<T, C, Kernel::edges_backward>& ti
     late.accumulate_columns(gradient, p.dprojections, 4 * C, 5 * C,
                             [&](int channel) { late.inbox.template request<64>(p.dout, channel); });
     late.tray().take_back(x);
-    if (p.planes.data) late.strip.template write_planes<C>(p.planes, 0, x.values);
+    late.write_as_planes(x);
     late.afresh().finish_backward(gradient, x);
   } else if constexpr (reaches_x(C)) {
     tile.accumulate_columns(gradient, p.dprojections, 4 * C, 5 * C,
@@ -146,7 +149,6 @@ __device__ __forceinline__ void run(const Tile<T, C, Kernel::edges_backward>& ti
   }
 }
 
-// In float16 the planes hold the product times shrinkage^2 / scale.
 template <class T, int C, Kernel Which, class Request>
 __device__ __forceinline__ void standardise_product(const Tile<T, C, Which>& tile,
                                                     Fragment<C>& product, float (&reciprocals)[2],
@@ -159,8 +161,7 @@ __device__ __forceinline__ void standardise_product(const Tile<T, C, Which>& til
   Operand<T, C> pairs;
   Strip<T>::by_tokens(pairs, raw);
   centre<T, C>(product, pairs);
-  const float squared = p.shrinkage ? *p.shrinkage * *p.shrinkage : 1.0f;
-  standardise<C>(product, reciprocals, p.eps * (squared * squared), p.scale);
+  standardise<C>(product, reciprocals, p.eps, Shrinkage<T>(p.shrinkage).product_scale());
 }
 
 // The product's planes and x -> the result.
@@ -208,7 +209,7 @@ __device__ __forceinline__ void run(const Tile<T, C, Kernel::product_backward>& 
   if constexpr (kHasTray) {
     tile.tray().start(product);
   } else {
-    tile.strip.template write<C>(p.hidden, 0, product, kStoredMean);
+    tile.write_standardised(p.hidden, product);
   }
   tile.to_operand(normalised, product, kOutNorm);
   tile.afresh().normalise_x(y, [&] { tile.afresh().inbox.request(p.dout); });
@@ -254,10 +255,12 @@ __device__ __forceinline__ void run(const Tile<T, C, Kernel::product_backward>& 
     tile.accumulate_columns(gradient, p.dhidden, 0, C,
                             [&](int channel) { tile.template request_next<64>(channel); });
   }
-  // A masked token has no variance, and the shrinkage must not make its gradient overflow.
-#pragma unroll
-  for (float& reciprocal : standardised.reciprocals) reciprocal = fminf(reciprocal, rsqrtf(p.eps));
   standardised.pass_back(gradient);
+  const Shrinkage<T> shrinkage(p.shrinkage);
+  for_each_value<C>([&](int j, int i) {
+    gradient[j][i] =
+        shrinkage.stored_gradient(gradient[j][i], standardised.reciprocals[i / 2], p.eps);
+  });
   Operand<T, C> dproduct;
   round_to_pairs<T, C>(dproduct, gradient);
   tile.afresh().strip.template write_planes<C>(p.dplanes, 0, dproduct);

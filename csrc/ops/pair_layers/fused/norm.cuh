@@ -82,7 +82,6 @@ template <class T, int C>
 struct Standardised {
   Operand<T, C> values;
   float reciprocals[2];
-  float mean = 0.0f;  // with which the values were stored
 
   // The gradient loses its parts along the two directions that the norm removes.
   __device__ __forceinline__ void pass_back(Fragment<C>& gradient) const {
@@ -92,10 +91,6 @@ struct Standardised {
       along_x[i / 2] = fmaf(gradient[j][i], widen_at<T>(values, j, i), along_x[i / 2]);
     });
     mean_over_channels<C>(along_ones), mean_over_channels<C>(along_x);
-#pragma unroll
-    for (int half = 0; half < 2 && mean != 0.0f; ++half) {
-      along_x[half] -= mean * along_ones[half], along_ones[half] -= mean * along_x[half];
-    }
     for_each_value<C>([&](int j, int i) {
       const float reciprocal = reciprocals[i / 2];
       const float removed = fmaf(widen_at<T>(values, j, i), along_x[i / 2] * reciprocal,

@@ -38,16 +38,15 @@ __device__ __forceinline__ void for_each_value(Step step) {
 }
 
 template <class T, int Width>
-__device__ __forceinline__ void round_to_pairs(Pairs pairs, const float (*values)[4],
-                                               float addend = -0.0f) {
+__device__ __forceinline__ void round_to_pairs(Pairs pairs, const float (*values)[4]) {
 #pragma unroll
   for (int n = 0; n < Width / 4; ++n) {
     const float* two = values[n / 2] + n % 2 * 2;
     if constexpr (kIsTf32<T>) {
-      pairs[n / 2 * 2][n % 2] = ptx::round_to_tf32(two[0] + addend);
-      pairs[n / 2 * 2 + 1][n % 2] = ptx::round_to_tf32(two[1] + addend);
+      pairs[n / 2 * 2][n % 2] = ptx::round_to_tf32(two[0]);
+      pairs[n / 2 * 2 + 1][n % 2] = ptx::round_to_tf32(two[1]);
     } else {
-      pairs[n / 2][n % 2] = ptx::round_pair<T>(two[0] + addend, two[1] + addend);
+      pairs[n / 2][n % 2] = ptx::round_pair<T>(two[0], two[1]);
     }
   }
 }

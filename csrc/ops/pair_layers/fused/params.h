@@ -22,9 +22,9 @@ constexpr int slab_bytes(int channels, int value_bytes) {
 constexpr int kMaxHeads = 8;   // the N of one mma
 constexpr int kMaxFactor = 4;  // of a transition
 
-// A standardised token has no mean, and is stored with this one. A weight's gradient then carries
-// its bias's in its own mean, so that needs no sum of its own.
-constexpr float kStoredMean = 0.25f;
+// A standardised token is stored with this many more channels, which are ones. The product that
+// gives a weight's gradient then gives its bias's too. They fill a sector.
+constexpr int kOnes = 16;
 
 // The norms' parameters and the biases, as floats. Each starts at this multiple of the channels.
 // The projections' biases lie one after another. Attention's pair bias has its weight here too.
@@ -62,13 +62,14 @@ constexpr int kShares = 144;
 constexpr int kAdderChannels = 128;  // only on Hopper
 
 struct Shape {
-  int groups;       // of four warps, that take tiles
-  bool has_inbox;   // see inbox.cuh
-  bool has_adder;   // one more group; see tray_sm90.cuh
-  int added_lines;  // of the weights whose gradient it sums
+  int groups;             // of four warps, that take tiles
+  bool has_inbox;         // see inbox.cuh
+  bool has_second_inbox;  // for the means of attention's values
+  bool has_adder;         // one more group; see tray_sm90.cuh
+  int added_lines;        // of the weights whose gradient it sums
   int most_slabs, stages;
   // In shared memory the slabs come first.
-  int trays, vectors, barriers, inboxes;
+  int trays, ones, vectors, barriers, inboxes;
   int threads, resident, shared_bytes;
 };
 
@@ -88,6 +89,8 @@ constexpr Shape shape_of(Features features, Kernel kernel, int channels, int val
 
   Shape shape{};
   shape.has_inbox = !is_tf32 && (is_hopper ? !needs_long_ring : channels == 64);
+  shape.has_second_inbox = shape.has_inbox && channels <= 128 &&
+                           (kernel == Kernel::attended || kernel == Kernel::attended_backward);
   shape.has_adder = is_hopper && channels == kAdderChannels && kernel > Kernel::transition &&
                     kernel != Kernel::transition_backward;
   shape.added_lines = channels + (kernel == Kernel::gradient_of_x ? kMaxHeads : 0);
@@ -97,14 +100,17 @@ constexpr Shape shape_of(Features features, Kernel kernel, int channels, int val
   shape.resident = 1;
 
   const int line_bytes = shape.groups * kTileTokens * value_bytes;
-  const int inboxes = shape.has_inbox * channels * line_bytes;
+  const int inboxes = (shape.has_inbox + shape.has_second_inbox) * channels * line_bytes;
   const int trays = shape.has_adder * (channels + shape.added_lines) * line_bytes;
+  const int ones = shape.has_adder * 8 * kPanelRowBytes;
   const int slab = slab_bytes(channels, value_bytes), vectors = vector_bytes(channels, value_bytes);
   shape.most_slabs = kSquareWeights[int(kernel)] * channels / kSlabLines;
-  shape.stages = is_hopper ? (kHopperBytes - trays - vectors - kBarrierBytes - inboxes) / slab : 2;
+  shape.stages =
+      is_hopper ? (kHopperBytes - trays - ones - vectors - kBarrierBytes - inboxes) / slab : 2;
   if (shape.stages > shape.most_slabs) shape.stages = shape.most_slabs;
   shape.trays = shape.stages * slab;
-  shape.vectors = shape.trays + trays;
+  shape.ones = shape.trays + trays;
+  shape.vectors = shape.ones + ones;
   shape.barriers = shape.vectors + vectors;
   shape.inboxes = shape.barriers + kBarrierBytes;
   shape.shared_bytes = shape.inboxes + inboxes;
@@ -120,11 +126,11 @@ struct Stream {
 
 // host/fused_problem.h says which stage takes which operand. An absent one is null.
 struct Params {
-  Stream x, dout, result, update_mask, mask, dbias;
+  Stream x, dout, result, update_mask, mask, dbias, means;
   Matrix planes, dplanes, projections, dprojections, attended, hidden, dhidden, standardised;
   Matrix dupdate;
   const float* shrinkage;
-  float* shares;  // [kShares, added_lines, channels]
+  float* shares;  // [kShares, added_lines, channels + kOnes]
 
   const char* slabs;  // in the order of their use
   const float* vectors;
@@ -137,7 +143,7 @@ struct Params {
   int first_line, lines, heads;
   bool has_biases, is_gated, is_residual;
   bool follows_packing;  // so the weights may not be ready when it starts
-  float eps, scale;
+  float eps;
 };
 
 // ---- The weights, before and after
@@ -196,8 +202,9 @@ struct GradientParams {
   Weight weights[kMaxWeights], gradients[kMaxWeights];
   LinearGradient linears[kMaxGradients];
   int linear_count, channels;
-  const float* sums;  // [lines, channels]: the projections' gradients times the standardised tokens
-  float* partials;    // [2 * channels, blocks]: each block's share of its norm's two gradients
+  // [lines, channels + kOnes]: the projections' gradients times the standardised tokens
+  const float* sums;
+  float* partials;  // [2 * channels, blocks]: each block's share of its norm's two gradients
   int blocks;
   // The blocks up to `first_out_block` have the first norm, and any others the second.
   int norms[2], first_out_block;

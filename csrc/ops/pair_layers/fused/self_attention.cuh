@@ -36,13 +36,35 @@ __device__ __forceinline__ void run(const Tile<T, C, Kernel::qkv>& tile) {
   }
 }
 
+// In training, attention's values have lost their means, which come with what it gave.
+template <class T, int C, Kernel Which>
+__device__ __forceinline__ void request_attended(const Tile<T, C, Which>& tile) {
+  tile.inbox.request(tile.p.attended);
+  if (!kIsTf32<T> && tile.p.means.data) tile.second_inbox().request(tile.p.means);
+}
+
+// For 64 channels.
+template <class T, int C, Kernel Which>
+__device__ __forceinline__ void restore_means(Pairs attended, const Tile<T, C, Which>& tile,
+                                              int channel) {
+  if constexpr (!kIsTf32<T>) {
+    if (Which == Kernel::attended && !tile.p.means.data) return;
+    Operand<T, 64> means;
+    tile.afresh().second_inbox().template take<64>(means, tile.p.means, channel);
+#pragma unroll
+    for (int n = 0; n < 16; ++n) {
+      attended[n / 2][n % 2] = ptx::add_pairs<T>(attended[n / 2][n % 2], means[n / 2][n % 2]);
+    }
+  }
+}
+
 // What attention gave, and x -> the result. Finding the gate here spares writing and reading it.
 template <class T, int C>
 __device__ __forceinline__ void run(const Tile<T, C, Kernel::attended>& tile) {
   const Params& p = tile.p;
   const auto& inbox = tile.inbox;
   Operand<T, C> y, gated;
-  tile.normalise_x(y, [&] { inbox.request(p.attended); });
+  tile.normalise_x(y, [&] { request_attended(tile); });
 #pragma unroll
   for (int line = 0; line < C; line += 64) {
     Fragment<64> gate;
@@ -52,6 +74,7 @@ __device__ __forceinline__ void run(const Tile<T, C, Kernel::attended>& tile) {
       inbox.take(gated, p.attended);
       inbox.request(p.x);
     }
+    restore_means(gated + line / kChunk<T>, tile, line);
     tile.slabs.finish(gate);
     tile.template add_bias<64>(gate, (kBiases + 3) * C + line, kGateScale<T>);
     // The output's weight holds the scale that these values lack.
@@ -81,7 +104,7 @@ __device__ __forceinline__ void run(const Tile<T, C, Kernel::attended_backward>&
   tile.normalise_x(y, [&] { inbox.request(p.dout); }, p.standardised);
   tile.strip.template prefetch<C>(p.attended, 0);
   tile.take_dupdate(dupdate);
-  inbox.request(p.attended);
+  request_attended(tile);
   if constexpr (kHasTray) {
     tile.tray().wait_until_empty();
     tile.tray().template put<C>(kOutputs, 0, dupdate);
@@ -93,6 +116,7 @@ __device__ __forceinline__ void run(const Tile<T, C, Kernel::attended_backward>&
     tile.slabs.project(gate, y), tile.slabs.project(gradient, dupdate);
     if (line == 0) inbox.await();
     inbox.template take<64>(attended, p.attended, line);
+    restore_means(attended, tile, line);
     tile.afresh().template request_next<64>(line);
     tile.slabs.finish(gate, gradient);
     tile.template add_bias<64>(gate, (kBiases + 3) * C + line);
@@ -112,7 +136,7 @@ __device__ __forceinline__ void run(const Tile<T, C, Kernel::attended_backward>&
         strip.template write<32>(p.hidden, line + 8 * part, gated);
       }
       strip.template write<32>(p.dhidden, line + 8 * part, gradient + part);
-      strip.template write<32>(p.dprojections, 3 * C + line + 8 * part, gate + part);
+      strip.template write<32>(p.dprojections, line + 8 * part, gate + part);
     }
   }
   if constexpr (kHasTray) tile.tray().hand_over();
@@ -146,7 +170,7 @@ __device__ __forceinline__ void add_pair_bias_gradient(
 }
 
 // The projections' gradients -> x's. The other layers end with this too, at their widest.
-// An adder takes the gate's columns and the pair bias's.
+// An adder takes k's columns, which are the last, and the pair bias's.
 template <class T, int C>
 __device__ __forceinline__ void run(const Tile<T, C, Kernel::gradient_of_x>& tile) {
   const Params& p = tile.p;

@@ -135,8 +135,7 @@ struct Strip {
   }
 
   template <int Width>
-  __device__ __forceinline__ void write(const Matrix& matrix, int column, Values values,
-                                        float addend = -0.0f) const {
+  __device__ __forceinline__ void write(const Matrix& matrix, int column, Values values) const {
 #pragma unroll
     for (int part = 0; part < Width; part += 32) {
       if constexpr (kIsTf32<T>) {
@@ -147,9 +146,19 @@ struct Strip {
         }
       } else {
         Operand<T, 32> pairs;
-        round_to_pairs<T, 32>(pairs, values + part / 8, addend);
+        round_to_pairs<T, 32>(pairs, values + part / 8);
         write<32>(matrix, column + part, pairs);
       }
+    }
+  }
+
+  // A standardised token's ones, from `column` on.
+  __device__ __forceinline__ void write_ones(const Matrix& matrix, int column) const {
+    const u32 two = ptx::round_pair<T>(1.0f, 1.0f), ones[kOnes / 8] = {two, two};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      ptx::store_if(matrix.data && token(half) < p.tokens,
+                    line(matrix, half) + column + kOnes / 4 * t, ones);
     }
   }
 
@@ -197,6 +206,15 @@ struct Strip {
 #pragma unroll
     for (int j = 0; j < Width / kChunk<T>; ++j) {
       write_chunk(own + plane_of_chunk(j) * planes.pitch, pairs[j], is_wanted);
+    }
+  }
+
+  // The same as write_ones, for planes.
+  __device__ __forceinline__ void write_planes_of_ones(const Matrix& planes, int channel) const {
+    const u32 two = ptx::round_pair<T>(1.0f, 1.0f), ones[2] = {two, two};
+#pragma unroll
+    for (int i = 0; i < kOnes; i += 8) {
+      ptx::store_if(first < p.tokens, own_tokens(planes, channel + i + g), ones);
     }
   }
 

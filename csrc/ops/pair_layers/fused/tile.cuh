@@ -34,12 +34,13 @@ struct Ignore {
 template <class T, int C, Kernel Which>
 struct Tile {
   static constexpr Shape kShape = shape_of(kFeatures, Which, C, sizeof(T));
+  using OwnInbox = Inbox<T, C, kShape.has_inbox>;
 
   const Params& p;
   Slabs<T, C, Which>& slabs;
   int warp, index;
   u32 phase;  // the parity of the block's turn
-  Inbox<T, C, Which> inbox = inbox_of(p, warp, index);
+  OwnInbox inbox = inbox_of(p, warp, index);
   Strip<T> strip = inbox.strip;
 
   static __device__ __forceinline__ float* vectors() {
@@ -82,7 +83,7 @@ struct Tile {
         for (int i = 0; i < p.slab_count; ++i) slabs.skip();
       }
     }
-    Inbox<T, C, Which>::await();
+    OwnInbox::await();
     // The others pass through with no tiles. NVRTC 12.1 would serialise the products of two
     // branches.
     if constexpr (kShape.has_adder) {
@@ -98,7 +99,11 @@ struct Tile {
 
   __device__ __forceinline__ Tray<T, C, Which> tray() const { return {warp, phase}; }
 
-  __device__ __forceinline__ Inbox<T, C, Which> next() const {
+  __device__ __forceinline__ Inbox<T, C, kShape.has_second_inbox> second_inbox() const {
+    return {strip, inbox.room + 4 * kShape.groups * OwnInbox::kBytes};
+  }
+
+  __device__ __forceinline__ OwnInbox next() const {
     return inbox_of(p, warp, index + gridDim.x * kShape.groups);
   }
 
@@ -142,32 +147,34 @@ struct Tile {
     keep(x);
   }
 
+  __device__ __forceinline__ void write_standardised(const Matrix& matrix, Values x) const {
+    if constexpr (!kIsTf32<T>) strip.template write<C>(matrix, 0, x), strip.write_ones(matrix, C);
+  }
+
   // `copy` gets the standardised tokens, for the weights' gradients.
   template <class Request>
   __device__ __forceinline__ void normalise_x(Operand<T, C>& y, Request request,
                                               const Matrix& copy = {}) const {
     float reciprocals[2];
     standardise_x(reciprocals, request, [&](Fragment<C>& x) {
-      if (copy.data) strip.template write<C>(copy, 0, x, kStoredMean);
+      if (copy.data) write_standardised(copy, x);
       to_operand(y, x, kNorm);
     });
   }
 
-  // For the end of a backward pass. The multiplication's weights' gradients take it too, as planes.
+  // The multiplication's weights' gradients take them as planes.
+  __device__ __forceinline__ void write_as_planes(Standardised<T, C>& x) const {
+    if (!p.planes.data) return;
+    strip.template write_planes<C>(p.planes, 0, x.values), strip.write_planes_of_ones(p.planes, C);
+  }
+
+  // For the end of a backward pass.
   template <class Request>
   __device__ __forceinline__ Standardised<T, C> standardised_x(Request request) const {
     Standardised<T, C> found;
-    standardise_x(found.reciprocals, request, [&](Values x) {
-      if (Which != Kernel::transition_backward && p.planes.data) {
-#pragma unroll
-        for (int channel = 0; channel < C; channel += 32) {
-          Operand<T, 32> pairs;
-          round_to_pairs<T, 32>(pairs, x + channel / 8, kStoredMean);
-          strip.template write_planes<32>(p.planes, channel, pairs);
-        }
-      }
-      round_to_pairs<T, C>(found.values, x);
-    });
+    standardise_x(found.reciprocals, request,
+                  [&](Values x) { round_to_pairs<T, C>(found.values, x); });
+    if (Which != Kernel::transition_backward) write_as_planes(found);
     return found;
   }
 
@@ -217,13 +224,10 @@ struct Tile {
 
   // ---- The two ends of a layer
 
-  template <int Width>
-  using Held = typename Inbox<T, C, Which>::template Held<Width>;
-
   // Takes some channels of the residual out of the inbox, and gives their place to the next tile.
   template <int Width = C>
-  __device__ __forceinline__ Held<Width> hold_residual(const Stream& residual,
-                                                       int channel = 0) const {
+  __device__ __forceinline__ Held<T, Width> hold_residual(const Stream& residual,
+                                                          int channel = 0) const {
     if (channel == 0) inbox.await();
     const auto held = inbox.template hold<Width>(channel);
     request_next<Width>(channel);
@@ -232,7 +236,8 @@ struct Tile {
 
   // Takes 64 channels of the update to the result, from `start` on in what is held of x.
   template <int Width>
-  __device__ __forceinline__ void finish(Values update, const Held<Width>& x, int start = 0) const {
+  __device__ __forceinline__ void finish(Values update, const Held<T, Width>& x,
+                                         int start = 0) const {
     apply_update_mask(update, x.first + start);
     add_residual_and_write(update, p.x, x, start);
   }
@@ -270,15 +275,13 @@ struct Tile {
   }
 
  private:
-  static __device__ __forceinline__ Inbox<T, C, Which> inbox_of(const Params& p, int warp,
-                                                                int index) {
+  static __device__ __forceinline__ OwnInbox inbox_of(const Params& p, int warp, int index) {
     return {{p, index * kTileTokens + warp % 4 * kStrip},
-            ptx::dynamic_shared() + kShape.inboxes + warp * Inbox<T, C, Which>::kBytes};
+            ptx::dynamic_shared() + kShape.inboxes + warp * OwnInbox::kBytes};
   }
 
   template <int Width>
-  static __device__ __forceinline__ void request_first(const Inbox<T, C, Which>& inbox,
-                                                       int channel) {
+  static __device__ __forceinline__ void request_first(const OwnInbox& inbox, int channel) {
     if constexpr (Which == Kernel::product || Which == Kernel::product_backward) {
       inbox.template request_planes<Width>(inbox.strip.p.planes, channel);
     } else {
@@ -308,7 +311,8 @@ struct Tile {
 
   template <int Width>
   __device__ __forceinline__ void add_residual_and_write(Values values, const Stream& residual,
-                                                         const Held<Width>& held, int start) const {
+                                                         const Held<T, Width>& held,
+                                                         int start) const {
     if (p.is_residual) {
       Fragment<64> passed_on;
       inbox.take(passed_on, residual, held, start);

@@ -24,6 +24,10 @@ struct Tray {
 
   static __device__ __forceinline__ void init_all() {
     init_barriers(Tray{}.pipeline().barriers, kShape.groups, 4, 4);
+    u32* const ones = reinterpret_cast<u32*>(ptx::dynamic_shared() + kShape.ones);
+    if (threadIdx.x < (kShape.vectors - kShape.ones) / 4) {
+      ones[threadIdx.x] = ptx::round_pair<T>(1.0f, 1.0f);
+    }
   }
 
   __device__ __forceinline__ void wait_until_empty() const { pipeline().wait_until_empty(); }
@@ -39,12 +43,11 @@ struct Tray {
   }
 
   template <int Width>
-  __device__ __forceinline__ void put(Side side, int channel, Values values,
-                                      float addend = -0.0f) const {
+  __device__ __forceinline__ void put(Side side, int channel, Values values) const {
 #pragma unroll
     for (int part = 0; part < Width; part += 32) {
       Operand<T, 32> pairs;
-      round_to_pairs<T, 32>(pairs, values + part / 8, addend);
+      round_to_pairs<T, 32>(pairs, values + part / 8);
       put<32>(side, channel + part, pairs);
     }
   }
@@ -52,7 +55,7 @@ struct Tray {
   // With standardised inputs.
   __device__ __forceinline__ void start(Values inputs) const {
     wait_until_empty();
-    put<C>(kInputs, 0, inputs, kStoredMean);
+    put<C>(kInputs, 0, inputs);
   }
 
   // For outputs' gradients that were read from a matrix, which repeats its last token.
@@ -85,7 +88,6 @@ struct Tray {
   // The inputs with which it was started.
   __device__ __forceinline__ void take_back(Standardised<T, C>& x) const {
     take_back<C>(x.values, kInputs, 0);
-    x.mean = kStoredMean;
   }
 
   __device__ __forceinline__ void hand_over() const {
@@ -97,9 +99,10 @@ struct Tray {
   // The adder's whole work.
   static __device__ __forceinline__ void add_up(const Params& p, int tiles) {
     Fragment<C> sums[C / 64] = {};
-    Fragment<8> by_head[C / 64] = {};
-    ptx::pin(sums);
-    if (kHasHeads) ptx::pin(by_head);
+    // Each head's sums for these inputs, or else each line's sum.
+    Fragment<8> narrow[C / 64] = {};
+    const u32 ones = (ptx::shared_address(ptx::dynamic_shared()) + kShape.ones) / 16;
+    ptx::pin(sums), ptx::pin(narrow);
 #pragma unroll 1
     for (int tile = blockIdx.x, n = 0; tile < tiles; tile += gridDim.x, ++n) {
       const Tray tray{n % kShape.groups * 4, u32(n / kShape.groups % 2)};
@@ -112,19 +115,17 @@ struct Tray {
           for (int panel = 0; panel < C / 64; ++panel) {
             ptx::wgmma_shared_tn<T, C>(sums[panel], descriptor(start, panel * kPanelBytes, k),
                                        descriptor(start, kSideBytes, k));
-            if (!kHasHeads) continue;
-            ptx::wgmma_shared_tt<T, 8>(by_head[panel],
-                                       descriptor(start, kSideBytes + panel * kPanelBytes, k),
-                                       descriptor(start, 2 * kSideBytes + 2 * k, 0));
+            ptx::wgmma_shared_tt<T, 8>(
+                narrow[panel], descriptor(start, kHasHeads * kSideBytes + panel * kPanelBytes, k),
+                kHasHeads ? descriptor(start, 2 * kSideBytes + 2 * k, 0) : descriptor(ones, 0, 0));
           }
         }
       });
       ptx::wgmma_wait<0>();
-      ptx::pin(sums);
-      if (kHasHeads) ptx::pin(by_head);
+      ptx::pin(sums), ptx::pin(narrow);
       tray.pipeline().release();
     }
-    if (p.shares && tiles) store_shares(p, sums, by_head);
+    if (p.shares && tiles) store_shares(p, sums, narrow);
   }
 
  private:
@@ -156,25 +157,37 @@ struct Tray {
                                                   (kPanelBytes / 16 << 16));
   }
 
-  // The shares of blocks that were not launched are zero.
+  // The shares of blocks that were not launched are zero. So are the sums of k's lines and the pair
+  // bias's, since a softmax ignores a constant.
   static __device__ __forceinline__ void store_shares(const Params& p, Fragment<C> (&sums)[C / 64],
-                                                      Fragment<8> (&by_head)[C / 64]) {
+                                                      Fragment<8> (&narrow)[C / 64]) {
+    static_assert(C == 128 && kMaxHeads * kOnes == kWarpgroup);
+    constexpr int kPitch = C + kOnes;
     const int row = threadIdx.x / 32 % 4 * kStrip + threadIdx.x % 32 / 4;
 #pragma unroll 1
     for (int block = blockIdx.x; block < kShares; block += gridDim.x) {
-      float* const share = p.shares + block * kShape.added_lines * C;
-      float2* const own = reinterpret_cast<float2*>(share + row * C) + threadIdx.x % 4;
+      float* const share = p.shares + block * kShape.added_lines * kPitch;
+      float2* const own = reinterpret_cast<float2*>(share + row * kPitch) + threadIdx.x % 4;
+      if (kHasHeads) {
+        share[(C + threadIdx.x % kWarpgroup / kOnes) * kPitch + C + threadIdx.x % kOnes] = 0.0f;
+      }
+#pragma unroll
+      for (int n = 0; n < C / 32; ++n) {
+        const float sum = kHasHeads ? 0.0f : narrow[n / 2][0][n % 2 * 2];
+        float* const line = share + (n / 2 * 64 + n % 2 * 8 + row) * kPitch;
+        reinterpret_cast<float4*>(line + C)[threadIdx.x % 4] = make_float4(sum, sum, sum, sum);
+      }
 #pragma unroll
       for (int n = 0; n < C / 16 && kHasHeads; ++n) {
-        float& sum = by_head[n / 4][0][n % 4];
-        share[(C + threadIdx.x % 4 * 2 + n % 2) * C + n / 4 * 64 + n / 2 % 2 * 8 + row] = sum;
-        sum = 0.0f;
+        const int head = threadIdx.x % 4 * 2 + n % 2, channel = n / 4 * 64 + n / 2 % 2 * 8 + row;
+        share[(C + head) * kPitch + channel] = narrow[n / 4][0][n % 4];
       }
+      clear(narrow[0]), clear(narrow[1]);
 #pragma unroll
       for (int n = 0; n < C / 64 * C / 4; ++n) {
         const int panel = n / (C / 4), j = n / 2 % (C / 8), half = n % 2;
         float* const two = sums[panel][j] + 2 * half;
-        own[(64 * panel + 8 * half) * C / 2 + 4 * j] = make_float2(two[0], two[1]);
+        own[(64 * panel + 8 * half) * kPitch / 2 + 4 * j] = make_float2(two[0], two[1]);
         two[0] = two[1] = 0.0f;
       }
     }

@@ -147,31 +147,29 @@ EVO_KERNEL(linear_gradients, kLinearGradientShape, const __grid_constant__ Gradi
   const int row = line - linear.first_line;
   const bool is_present = row < linear.lines;
 
+  const float* const own_sums = p.sums + line * (p.channels + kOnes);
+  const float dbias = own_sums[p.channels];
   int channels[kMost], indices[kMost];
-  float sums[kMost], weights[kMost], norm_weights[kMost], norm_biases[kMost], total = 0.0f;
+  float sums[kMost], weights[kMost], norm_weights[kMost], norm_biases[kMost];
 #pragma unroll
   for (int i = 0; i < kMost; ++i) {
     channels[i] = (32 * i + lane) % p.channels, indices[i] = row * p.channels + channels[i];
-    sums[i] = p.sums[line * p.channels + channels[i]];
-    total += sums[i];
+    sums[i] = own_sums[channels[i]];
   }
   gather(weights, is_present ? p.weights[linear.weight] : Weight{}, indices, 0.0f);
   gather(norm_weights, p.weights[linear.norm], channels, 1.0f);
   gather(norm_biases, p.weights[linear.norm + 1], channels, 0.0f);
-  const float mean = pair_layers::sum_over_lanes(total, 1, 32) / (32 * kMost);
-  const float dbias = mean / kStoredMean;
   if (is_present && lane == 0 && linear.bias >= 0) write(p.gradients[linear.bias], row, dbias);
 
   float* const shares = reinterpret_cast<float*>(ptx::dynamic_shared());
 #pragma unroll
   for (int i = 0; i < kMost; ++i) {
     if (32 * i >= p.channels) break;
-    const float sum = sums[i] - mean;
     if (is_present) {
       write(p.gradients[linear.weight], indices[i],
-            fmaf(sum, norm_weights[i], dbias * norm_biases[i]));
+            fmaf(sums[i], norm_weights[i], dbias * norm_biases[i]));
     }
-    shares[2 * warp * p.channels + channels[i]] = sum * weights[i];
+    shares[2 * warp * p.channels + channels[i]] = sums[i] * weights[i];
     shares[(2 * warp + 1) * p.channels + channels[i]] = dbias * weights[i];
   }
   __syncthreads();

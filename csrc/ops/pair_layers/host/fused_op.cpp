@@ -49,6 +49,20 @@ Kernel kernel_of(const Problem& p) {
                                                          : Kernel(p.stage);
 }
 
+// The kernels tell types apart by elimination, so any other would be misread.
+bool reads_every_type(const Problem& p) {
+  for (const int type : p.weight_types) {
+    if (type < EVO_ABSENT || type > EVO_F32) return false;
+  }
+  const auto is_read = [&](const Strides& s) {
+    return s.type == EVO_ABSENT || s.type == EVO_F32 || s.type == p.type;
+  };
+  return is_read(p.x) && is_read(p.dout) && is_read(p.result) &&
+         (is_read(p.mask) || p.mask.type == EVO_BOOL) &&
+         (p.means.type == EVO_ABSENT || p.means.type == p.type) &&
+         (p.update_mask.type == EVO_ABSENT || p.update_mask.type == EVO_F32);
+}
+
 int check(const Problem& p, const Planner& planner) {
   const i64 tokens = p.batch * p.rows * p.columns;
   if (tokens > kMaxTokens) {
@@ -69,6 +83,8 @@ int check(const Problem& p, const Planner& planner) {
              (p.channels != 64 && p.channels != 128 && p.channels != 256) ||
              !has_kernel(kernel_of(p), p.channels, value_bytes(p))) {
     fault = "has no kernel";
+  } else if (!reads_every_type(p)) {
+    fault = "has no kernel for these types";
   } else if (tokens < 1 || p.heads < 0 || p.heads > kMaxHeads || p.first_line < 0 || p.lines < 0 ||
              end > kLinesOverChannels[p.stage] * p.channels) {
     fault = "is empty or too large";
@@ -86,7 +102,7 @@ Params params_of(const Problem& problem) {
   Params p{};
   p.x = stream(problem.x), p.dout = stream(problem.dout), p.result = stream(problem.result);
   p.update_mask = stream(problem.update_mask);
-  p.mask = stream(problem.mask), p.dbias = stream(problem.dbias);
+  p.mask = stream(problem.mask), p.dbias = stream(problem.dbias), p.means = stream(problem.means);
   p.planes.pitch = problem.planes, p.dplanes.pitch = problem.dplanes;
   p.projections.pitch = problem.projections, p.dprojections.pitch = problem.dprojections;
   p.hidden.pitch = problem.hidden, p.dhidden.pitch = problem.dhidden;
@@ -98,7 +114,7 @@ Params params_of(const Problem& problem) {
   p.stream_rows = problem.stream_rows, p.stream_columns = problem.stream_columns;
   p.first_line = problem.first_line, p.lines = problem.lines, p.heads = problem.heads;
   p.is_gated = problem.flags & EVO_GATED, p.is_residual = problem.flags & EVO_RESIDUAL;
-  p.eps = problem.eps, p.scale = problem.scale;
+  p.eps = problem.eps;
   return p;
 }
 
@@ -196,7 +212,7 @@ int run(const Plan& plan, const Operands& at, const Queue& queue) {
   p.projections.data = aligned(at.projections), p.dprojections.data = aligned(at.dprojections);
   p.hidden.data = aligned(at.hidden), p.dhidden.data = aligned(at.dhidden);
   p.attended.data = aligned(at.attended), p.standardised.data = aligned(at.standardised);
-  p.dupdate.data = aligned(at.dupdate);
+  p.dupdate.data = aligned(at.dupdate), p.means.data = aligned(at.means);
   p.mask.data = at.mask, p.dbias.data = at.dbias, p.shrinkage = static_cast<float*>(at.shrinkage);
   p.shares = static_cast<float*>(aligned(at.sums));
   if (all % 16) return fail(queue.error, EVO_BAD_PROBLEM, "a layer's operand is not aligned");
@@ -236,7 +252,7 @@ const evo_fact kFacts[] = {
     EVO_CONSTANT(EVO_ATTENDED), EVO_CONSTANT(EVO_TRANSITION), EVO_CONSTANT(EVO_RESIDUAL),
     EVO_CONSTANT(EVO_GATED), EVO_CONSTANT(EVO_WEIGHT_GRADIENTS), EVO_CONSTANT(EVO_PACKED_ONCE),
     {"EVO_MAX_HEADS", kMaxHeads}, {"EVO_MAX_FACTOR", kMaxFactor}, {"EVO_SLAB_LINES", kSlabLines},
-    {"EVO_SHARES", kShares}, {"EVO_ADDER_CHANNELS", kAdderChannels},
+    {"EVO_SHARES", kShares}, {"EVO_ADDER_CHANNELS", kAdderChannels}, {"EVO_ONES", kOnes},
 
     EVO_STRUCT(Strides), EVO_FIELD(Strides, batch), EVO_FIELD(Strides, row),
     EVO_FIELD(Strides, column), EVO_FIELD(Strides, channel), EVO_FIELD(Strides, type),
@@ -246,7 +262,7 @@ const evo_fact kFacts[] = {
     EVO_FIELD(Problem, stream_columns), EVO_FIELD(Problem, channels), EVO_FIELD(Problem, heads),
     EVO_FIELD(Problem, first_line), EVO_FIELD(Problem, lines), EVO_FIELD(Problem, stage),
     EVO_FIELD(Problem, flags), EVO_FIELD(Problem, type), EVO_FIELD(Problem, eps),
-    EVO_FIELD(Problem, scale), EVO_FIELD(Problem, weight_types),
+    EVO_FIELD(Problem, weight_types), EVO_IN_BOTH(means),
 
     EVO_IN_BOTH(x), EVO_IN_BOTH(dout), EVO_IN_BOTH(result), EVO_IN_BOTH(update_mask),
     EVO_IN_BOTH(mask), EVO_IN_BOTH(dbias), EVO_IN_BOTH(planes), EVO_IN_BOTH(dplanes),

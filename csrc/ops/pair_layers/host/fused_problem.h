@@ -8,19 +8,20 @@ namespace evo::fused_layers {
 // What each reads and writes, then the same with EVO_BACKWARD. Brackets mark optional operands.
 // A backward kernel with an adder also gives [sums], in the place of the matrices that it adds up.
 // All take x and the weights, and those that take dout or give the result take [update_mask].
+// Standardised tokens, and so `sums`, have kOnes more channels.
 enum Stage {
   // [mask], [shrinkage] -> planes
-  // the same, dplanes, dout, the last fifth of dprojections -> the rest of it, result, [planes]
-  // of the standardised x, which may lie on dplanes
+  // [mask], dplanes, dout, the last fifth of dprojections -> the rest of it, result, [planes] of
+  // the standardised x, which may lie on dplanes
   EVO_EDGES,
   // planes, [shrinkage] -> result
   // the same, dout -> dplanes, dhidden, the last fifth of dprojections, [hidden]
   EVO_PRODUCT,
   // -> [projections], [planes]
-  // dprojections, dbias, dout -> result, [dhidden], which is a copy of dbias
+  // dprojections (the gate, q, v and k), dbias, dout -> result, [dhidden], a copy of dbias
   EVO_QKV,
-  // attended -> result
-  // the same, dout -> dhidden, the last quarter of dprojections, [hidden], [standardised],
+  // attended, [means] -> result
+  // attended, means, dout -> dhidden, the first quarter of dprojections, [hidden], [standardised],
   // [dupdate]
   EVO_ATTENDED,
   // -> result
@@ -53,9 +54,8 @@ struct Problem {
   int32_t stage, flags;
   int32_t type;  // of the matrices; float32 needs EVO_ALLOW_TF32
   float eps;
-  float scale;  // of the product's planes
   int32_t weight_types[12];
-  Strides x, dout, result, update_mask, mask, dbias;
+  Strides x, dout, result, update_mask, mask, dbias, means;
   // The elements from one line to the next.
   int64_t planes, dplanes, projections, dprojections, attended, hidden, dhidden, standardised;
   int64_t dupdate;
@@ -64,11 +64,12 @@ struct Problem {
 // Matrices start at a multiple of 16 bytes, as does each token of a stream with all the channels.
 struct Operands {
   void *x, *dout, *result, *update_mask, *mask, *dbias;
+  void* means;  // a stream in the matrices' type: what was taken out of attention's values
   void *planes, *dplanes, *projections, *dprojections, *attended, *hidden, *dhidden, *standardised;
   void* dupdate;
-  void* shrinkage;  // one float32
+  void* shrinkage;  // one float32; see shrinkage.cuh
   void* packed;
-  void* sums;  // float32 [lines, channels], or kShares of those from an adder
+  void* sums;  // float32 [lines, channels + kOnes], or kShares of those from an adder
   // Contiguous, and in the order of the layer's arguments.
   void *w0, *w1, *w2, *w3, *w4, *w5, *w6, *w7, *w8, *w9, *w10, *w11;
   void *dw0, *dw1, *dw2, *dw3, *dw4, *dw5, *dw6, *dw7, *dw8, *dw9, *dw10, *dw11;

@@ -66,7 +66,7 @@ void add_gradient_of_x(const Problem& p, const SlabList& list) {
     for (const int weight : {kPIn, kGIn}) list.add_backward(weight, 2 * p.channels);
     list.add_backward(kGOut, p.channels);
   } else if (attends(p)) {
-    for (const int weight : {kQ, kK, kV, kGate}) list.add_backward(weight, p.channels);
+    for (const int weight : {kGate, kQ, kV, kK}) list.add_backward(weight, p.channels);
   } else {
     list.add_backward(kUp, p.lines);
     if (p.flags & EVO_GATED) list.add_backward(kUpGate, p.lines);
@@ -161,8 +161,9 @@ void add_linears(const Problem& p, GradientParams* gradients) {
     add(2 * c, kPIn, kPIn + 1), add(2 * c, kGIn, kGIn + 1), add(c, kGOut, kGOut + 1);
     add(c, kPOut, kPOut + 1, kOutNormWeight);
   } else if (attends(p)) {
-    for (const int weight : {kQ, kK, kV}) add(c, weight, kNone);
-    add(c, kGate, kGate + 1), add(p.heads, kPairBias, kNone);
+    add(c, kGate, kGate + 1);
+    for (const int weight : {kQ, kV, kK}) add(c, weight, kNone);
+    add(p.heads, kPairBias, kNone);
   } else {
     add(p.lines, kUp, kUp + 1);
     if (p.flags & EVO_GATED) add(p.lines, kUpGate, kUpGate + 1);

@@ -9,6 +9,7 @@ namespace evo::pair_layers {
 struct Plan {
   Params params;  // but for the addresses
   i64 blocks;
+  Start start;
   int resident;  // if not 0, the blocks loop over the work, and leave partial sums
 };
 
@@ -44,7 +45,8 @@ int check(const Problem& p, evo_error* error) {
                 tokens);
   }
   const char* fault = nullptr;
-  if (p.stage < EVO_NORM || p.stage > EVO_FINISH) {
+  if (p.stage < EVO_NORM || p.stage > EVO_CENTRE ||
+      (p.stage == EVO_CENTRE && p.flags & EVO_BACKWARD)) {
     fault = "is unknown";
   } else if (p.type < EVO_F16 || p.type > EVO_F32 ||
              (p.stream_type != p.type && p.stream_type != EVO_F32)) {
@@ -65,6 +67,7 @@ Params params_of(const Problem& problem) {
   p.x = stream(problem.x), p.dout = stream(problem.dout), p.result = stream(problem.result);
   p.update_mask = stream(problem.update_mask);
   p.masks_channels = problem.flags & EVO_MASKS_CHANNELS;
+  p.mask = stream(problem.mask), p.mask_is_bool = problem.flags & EVO_BOOL_MASK;
   p.value.pitch = problem.value, p.gate.pitch = problem.gate, p.y.pitch = problem.y;
   p.dvalue.pitch = problem.dvalue, p.dgate.pitch = problem.dgate, p.dy.pitch = problem.dy;
 
@@ -78,7 +81,7 @@ Params params_of(const Problem& problem) {
   p.stream_rows = problem.stream_rows, p.stream_columns = problem.stream_columns;
 
   p.activation = Activation(problem.activation);
-  p.eps = problem.eps, p.scale = problem.scale;
+  p.eps = problem.eps;
   return p;
 }
 
@@ -107,11 +110,14 @@ int make_plan(const Problem& problem, Planner& planner, Plan* plan) {
     // With a group for each warp or more, the lanes along the tokens are at most a warp.
     p.group_bits = bits_to_hold(ceil_div(p.channels, kPlaneChannels), bits_to_hold(kWarps, 0));
     plan->blocks = p.width / ((kThreads >> p.group_bits) * kPlaneTokens);
+  } else if (problem.stage == EVO_CENTRE) {
+    shape = kCentreShape, plan->start = Start::early;
+    plan->blocks = problem.batch * problem.rows * ceil_div(p.channels, kCentredChannels);
   } else {
     plan->blocks = ceil_div<i64>(i64{p.lines} * p.vectors.value, kThreads);
   }
 
-  const char* const names[] = {"norm", "plane_norm", "gate", "finish"};
+  const char* const names[] = {"norm", "plane_norm", "gate", "finish", "centre"};
   const bool has_streams = problem.stage == EVO_NORM || problem.stage == EVO_FINISH;
   char stem[40];
   snprintf(stem, sizeof stem, "%s%s%s",
@@ -129,8 +135,11 @@ int make_plan(const Problem& problem, Planner& planner, Plan* plan) {
 }
 
 int run(const Plan& plan, const Operands& at, const Queue& queue) {
+  Operands vectorised = at;
+  vectorised.mask = nullptr;
+  if (!plan.params.masks_channels) vectorised.update_mask = nullptr;
   uintptr_t addresses[sizeof at / sizeof(void*)], all = 0;
-  memcpy(addresses, &at, sizeof at);
+  memcpy(addresses, &vectorised, sizeof at);
   for (const uintptr_t address : addresses) all |= address;
   if (all % 16) return fail(queue.error, EVO_BAD_PROBLEM, "a layer's operand is not aligned");
 
@@ -138,12 +147,12 @@ int run(const Plan& plan, const Operands& at, const Queue& queue) {
   p.x.data = at.x, p.dout.data = at.dout, p.result.data = at.result;
   p.value.data = at.value, p.gate.data = at.gate, p.y.data = at.y;
   p.dvalue.data = at.dvalue, p.dgate.data = at.dgate, p.dy.data = at.dy;
-  p.keep = at.keep, p.update_mask.data = at.update_mask;
+  p.keep = at.keep, p.update_mask.data = at.update_mask, p.mask.data = at.mask;
   p.weight = static_cast<float*>(at.weight), p.dweight = static_cast<float*>(at.dweight);
   p.bias = static_cast<float*>(at.bias), p.dbias = static_cast<float*>(at.dbias);
-  p.gate_bias = static_cast<float*>(at.gate_bias),
-  p.eps_factor = static_cast<float*>(at.eps_factor);
-  if (plan.resident == 0) return queue.launch(kStageSlot, plan.blocks, kThreads, &p);
+  p.gate_bias = static_cast<float*>(at.gate_bias), p.means = at.means;
+  p.shrinkage = static_cast<float*>(at.shrinkage);
+  if (plan.resident == 0) return queue.launch(kStageSlot, plan.blocks, kThreads, &p, plan.start);
 
   const i64 one_wave = queue.multiprocessors() * plan.resident;
   p.partial_count = plan.blocks < one_wave ? plan.blocks : one_wave;
@@ -157,7 +166,7 @@ const evo_fact kFacts[] = {
     EVO_CONSTANT(EVO_NORM), EVO_CONSTANT(EVO_PLANE_NORM), EVO_CONSTANT(EVO_GATE),
     EVO_CONSTANT(EVO_FINISH), EVO_CONSTANT(EVO_NO_ACTIVATION), EVO_CONSTANT(EVO_RELU),
     EVO_CONSTANT(EVO_SIGMOID), EVO_CONSTANT(EVO_SILU), EVO_CONSTANT(EVO_PLANAR),
-    EVO_CONSTANT(EVO_MASKS_CHANNELS),
+    EVO_CONSTANT(EVO_MASKS_CHANNELS), EVO_CONSTANT(EVO_BOOL_MASK), EVO_CONSTANT(EVO_CENTRE),
 
     EVO_STRUCT(Strides), EVO_FIELD(Strides, batch), EVO_FIELD(Strides, row),
     EVO_FIELD(Strides, column),
@@ -166,9 +175,9 @@ const evo_fact kFacts[] = {
     EVO_FIELD(Problem, columns), EVO_FIELD(Problem, stream_rows),
     EVO_FIELD(Problem, stream_columns), EVO_FIELD(Problem, channels), EVO_FIELD(Problem, stage),
     EVO_FIELD(Problem, activation), EVO_FIELD(Problem, flags), EVO_FIELD(Problem, type),
-    EVO_FIELD(Problem, stream_type), EVO_FIELD(Problem, eps), EVO_FIELD(Problem, scale),
+    EVO_FIELD(Problem, stream_type), EVO_FIELD(Problem, eps),
     EVO_FIELD(Problem, x), EVO_FIELD(Problem, dout), EVO_FIELD(Problem, result),
-    EVO_FIELD(Problem, update_mask),
+    EVO_FIELD(Problem, update_mask), EVO_FIELD(Problem, mask),
     EVO_FIELD(Problem, value), EVO_FIELD(Problem, gate), EVO_FIELD(Problem, y),
     EVO_FIELD(Problem, dy), EVO_FIELD(Problem, dvalue), EVO_FIELD(Problem, dgate),
 
@@ -177,7 +186,8 @@ const evo_fact kFacts[] = {
     EVO_FIELD(Operands, y), EVO_FIELD(Operands, dy), EVO_FIELD(Operands, dvalue),
     EVO_FIELD(Operands, dgate), EVO_FIELD(Operands, keep), EVO_FIELD(Operands, weight),
     EVO_FIELD(Operands, bias), EVO_FIELD(Operands, gate_bias), EVO_FIELD(Operands, dweight),
-    EVO_FIELD(Operands, dbias), EVO_FIELD(Operands, update_mask), EVO_FIELD(Operands, eps_factor),
+    EVO_FIELD(Operands, dbias), EVO_FIELD(Operands, update_mask), EVO_FIELD(Operands, shrinkage),
+    EVO_FIELD(Operands, mask), EVO_FIELD(Operands, means),
 
     EVO_END_OF_FACTS,
 };

@@ -10,15 +10,17 @@ enum Stage {
   // x, [weight], [bias] -> y
   // x, [weight], dy, [dout] -> result, dweight, dbias
   EVO_NORM,
-  // value, [weight], [bias], [eps_factor] -> y
-  // value, [weight], [eps_factor], dy -> dvalue, dweight, dbias
+  // value, [weight], [bias], [shrinkage] -> y
+  // value, [weight], [shrinkage], dy -> dvalue, dweight, dbias
   EVO_PLANE_NORM,
-  // value, [bias], [gate], [gate_bias], [keep] -> y
+  // value, [bias], [means], [gate], [gate_bias], [keep], [shrinkage] -> y
   // the same, dy -> dvalue, [dgate], [y]
   EVO_GATE,
   // value, [bias], [gate], [gate_bias], [update_mask], [x] -> result
   // [value], [bias], [gate], [gate_bias], [update_mask], dout -> dvalue, [dgate]
   EVO_FINISH,
+  // y, [mask] -> y, means
+  EVO_CENTRE,
 };
 
 enum ActivationKind { EVO_NO_ACTIVATION, EVO_RELU, EVO_SIGMOID, EVO_SILU };
@@ -26,6 +28,7 @@ enum ActivationKind { EVO_NO_ACTIVATION, EVO_RELU, EVO_SIGMOID, EVO_SILU };
 enum LayersFlag {
   EVO_PLANAR = 16,          // the matrices are [channels, tokens], and not [tokens, channels]
   EVO_MASKS_CHANNELS = 32,  // update_mask has an axis of channels
+  EVO_BOOL_MASK = 64,       // `mask` keeps keys, and is not added to their logits
 };
 
 // In elements.
@@ -38,22 +41,24 @@ struct Problem {
   int64_t batch, rows, columns, stream_rows, stream_columns;
   int64_t channels;
   int32_t stage, activation, flags;
-  int32_t type;         // of the matrices and of keep
+  int32_t type;         // of the matrices, keep and means
   int32_t stream_type;  // that, or float32
   float eps;
-  float scale;  // of a plane norm's value
-  Strides x, dout, result, update_mask;
+  Strides x, dout, result, update_mask, mask;
   int64_t value, gate, y, dy, dvalue, dgate;  // the elements from one line to the next
 };
 
 // Each starts at a multiple of 16 bytes, as does each of its lines and tokens of several channels.
+// A mask with one channel may start anywhere.
 struct Operands {
   void *x, *dout, *result;                       // streams: [batch, rows, columns, channels]
   void* update_mask;                             // a float32 stream, which may have one channel
+  void* mask;                                    // a stream of one channel, bool or float32
   void *value, *gate, *y, *dy, *dvalue, *dgate;  // matrices
   void* keep;                                    // [tokens], which scales planes
   void *weight, *bias, *gate_bias, *dweight, *dbias;  // float32 [channels]
-  void* eps_factor;                                   // one float32, at most 1
+  void* means;                                        // [batch * rows, channels], contiguous
+  void* shrinkage;                                    // one float32; see shrinkage.cuh
 };
 
 }  // namespace evo::pair_layers

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from evoformer.runtime.abi import Extent, Flag, OpProblem, Type
 
 MAX_HEADS, MAX_FACTOR, MAX_WEIGHTS, SLAB_LINES = 8, 4, 12, 64
-STORED_MEAN = 0.25
+ONES = 16
 SHARES, ADDER_CHANNELS = 144, 128
 
 
@@ -33,10 +33,11 @@ class _Size(enum.IntEnum):
     MAX_FACTOR = MAX_FACTOR
     SLAB_LINES = SLAB_LINES
     SHARES = SHARES
+    ONES = ONES
     ADDER_CHANNELS = ADDER_CHANNELS
 
 
-STREAMS = ("x", "dout", "result", "update_mask", "mask", "dbias")
+STREAMS = ("x", "dout", "result", "update_mask", "mask", "dbias", "means")
 MATRICES = (
     *("planes", "dplanes", "projections", "dprojections"),
     *("attended", "hidden", "dhidden", "standardised", "dupdate"),
@@ -53,6 +54,7 @@ def forward_operands(
     result: int = 0,
     update_mask: int = 0,
     mask: int = 0,
+    means: int = 0,
     planes: int = 0,
     projections: int = 0,
     attended: int = 0,
@@ -61,7 +63,7 @@ def forward_operands(
 ) -> tuple[int, ...]:
     """The addresses in the order of Problem.operands."""
     return (
-        x, 0, result, update_mask, mask, 0,
+        x, 0, result, update_mask, mask, 0, means,
         planes, 0, projections, 0, attended, 0, 0, 0, 0,
         shrinkage, packed, 0, *weights, *_ABSENT[len(weights) :],
     )  # fmt: skip
@@ -84,7 +86,6 @@ class Problem(OpProblem):
         *((n, ctypes.c_int32) for n in ("channels", "heads", "first_line", "lines")),
         *((n, ctypes.c_int32) for n in ("stage", "flags", "type")),
         ("eps", ctypes.c_float),
-        ("scale", ctypes.c_float),
         ("weight_types", ctypes.c_int32 * MAX_WEIGHTS),
         *((name, Strides) for name in STREAMS),
         *((name, ctypes.c_int64) for name in MATRICES),
@@ -110,7 +111,7 @@ class Problem(OpProblem):
             return Extent((9 * Type.F32.bytes + values) * self.channels, False, False)
         if operand in ("shrinkage", "sums"):
             lines = (6 * self.channels, 4 * self.channels + MAX_HEADS, self._width("dprojections"))
-            count = 1 if operand == "shrinkage" else lines[self.stage // 2] * self.channels
+            count = 1 if operand == "shrinkage" else lines[self.stage // 2] * (self.channels + ONES)
             return Extent(count * Type.F32.bytes, False)
         index = int(operand.partition("w")[2])
         size = self._weight_sizes()[index] * Type(self.weight_types[index]).bytes
@@ -121,8 +122,11 @@ class Problem(OpProblem):
         if matrix == "dprojections":
             both = self.lines * (2 if self.flags & FusedFlag.GATED else 1)
             return int((5 * c, 4 * c, both)[stage // 2])
+        if matrix == "standardised":
+            return int(c + ONES)
         exceptions = {
-            (Stage.EDGES, "planes"): self.lines,
+            (Stage.EDGES, "planes"): c + ONES if self.flags & Flag.BACKWARD else self.lines,
+            (Stage.PRODUCT, "hidden"): c + ONES,
             (Stage.EDGES, "dplanes"): 2 * c,
             (Stage.QKV, "planes"): self.heads,
             (Stage.QKV, "projections"): self.lines,

@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from evoformer._ops.pair_layers.fused.abi import Stage, forward_operands
+from evoformer._ops.pair_layers.fused.abi import ONES, Stage, forward_operands
 from evoformer._ops.pair_layers.fused.stages import (
     FusedStages,
     address,
     addresses,
-    line_sums,
     outline,
 )
 from evoformer._ops.pair_layers.layer import (
@@ -42,15 +41,12 @@ class _Triangles(FusedStages):
         if mask is not None and mask.dtype not in (torch.bool, call.options.dtype):
             mask = mask.float()
         super().__init__(call, is_backward, mask=mask)
-        batch, side = call.x.shape[:2]
-        self.grid = Grid(batch, padded_side(side), padded_side(side))
+        batch, self.side = call.x.shape[:2]
+        self.grid = Grid(batch, padded_side(self.side), padded_side(self.side))
         self.order = (1, 0) if call.options.is_transposed else (0, 1)  # of left and right
-        # As in the general path, float16 stores the product as a mean, of edges that may shrink.
-        self.is_narrow = call.options.dtype is torch.float16
-        self.scale = float(side) if self.is_narrow else 1.0
 
     def shrinkage(self) -> Tensor | None:
-        return shrinkage(self.weights) if self.is_narrow else None
+        return shrinkage(self.weights, self.side, self.stages.dtype)
 
     def planes(self, count: int = 1) -> Tensor:
         return self.empty(count * self.channels, self.grid.tokens())
@@ -72,18 +68,18 @@ def _forward(call: Call, is_saving: bool) -> Sequence[Tensor]:
 
 
 def _plan_forward(t: _Triangles) -> Run:
-    lines, tokens, is_narrow, alpha = 2 * t.channels, t.grid.tokens(), t.is_narrow, 1 / t.scale
+    lines, tokens, side, dtype = 2 * t.channels, t.grid.tokens(), t.side, t.stages.dtype
     for_edges = t.allocation(lines, tokens)
     for_product = t.allocation(t.channels * t.grid.batch, *t.grid[1:])
     edges, for_planes = outline(*for_edges), (t.channels, tokens)
     first = t.plan(Stage.EDGES, t.grid, lines, x=t.call.x, mask=t.mask, planes=edges)
     left, right = t.sides(edges)
     of_left, of_right = ((s.shape, s.stride(), s.storage_offset()) for s in (left, right.mT))
-    last, for_result = t.plan_last(Stage.PRODUCT, t.grid, 0, t.scale, planes=edges[: t.channels])
+    last, for_result = t.plan_last(Stage.PRODUCT, t.grid, planes=edges[: t.channels])
 
     def run(place: Place, inputs: Inputs, result: Tensor | None, is_saving: bool) -> Results:
         (_, stream, allocate), (x, mask, update_mask, weights) = place, inputs
-        shrink = shrinkage(weights) if is_narrow else None
+        shrink = shrinkage(weights, side, dtype)
         at_x, at_weights, at_shrink = x.data_ptr(), addresses(weights), address(shrink)
         edges, product = allocate(*for_edges), allocate(*for_product)
         operands = forward_operands(
@@ -91,9 +87,7 @@ def _plan_forward(t: _Triangles) -> Run:
         )
         _workspace, packed = first.launch_and_keep(stream, allocate, operands)
 
-        product.baddbmm_(
-            edges.as_strided(*of_left), edges.as_strided(*of_right), beta=0, alpha=alpha
-        )
+        product.baddbmm_(edges.as_strided(*of_left), edges.as_strided(*of_right), beta=0)
         saved = (product.view(for_planes), edges) if is_saving else ()
         del edges
 
@@ -138,10 +132,10 @@ def _forward_by_groups(call: Call, t: _Triangles) -> None:
                 # No product may lie on edges that have yet to be read.
                 start = max(2 * count - spare - first, 0)
                 left, right = (squares[2 * start + side : 2 * count : 2] for side in t.order)
-                call.stages.batched_product(left, right.mT, product[start:count], 1 / t.scale)
+                call.stages.batched_product(left, right.mT, product[start:count])
                 count = start
         t.launch(
-            Stage.PRODUCT, grid, scale=t.scale, x=x, planes=memory[spare:], shrinkage=shrink,
+            Stage.PRODUCT, grid, x=x, planes=memory[spare:], shrinkage=shrink,
             update_mask=update_mask, result=call.result_stream()[entry : entry + 1],
         )  # fmt: skip
 
@@ -164,20 +158,22 @@ def _backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bo
     pitch = 5 * channels - first
     dprojections = t.empty(first + tokens * pitch).as_strided((tokens, 5 * channels), (pitch, 1))
     dproduct = t.planes()
-    # The edges' gradients later take the place of these two.
-    dedges = t.planes(2)
-    dvalue, normalised = dedges.view(2, tokens, channels)
     shares = t.shares() if is_learning else None
+    # The edges' gradients later take the place of the two matrices that an adder has no need of.
+    memory = t.empty(2 * channels + (0 if shares is not None else ONES), tokens)
+    dedges, dvalue = memory[: 2 * channels], memory[:channels].view(tokens, channels)
+    is_stored = is_learning and shares is None
+    normalised = memory[channels:].view(tokens, -1) if is_stored else None
     t.launch(
-        Stage.PRODUCT, t.grid, scale=t.scale, x=call.x, dout=dout, shrinkage=shrink,
+        Stage.PRODUCT, t.grid, x=call.x, dout=dout, shrinkage=shrink,
         update_mask=call.update_mask, planes=product, dplanes=dproduct, dhidden=dvalue,
-        dprojections=dprojections, hidden=normalised if is_learning else None, sums=shares,
+        dprojections=dprojections, hidden=normalised, sums=shares,
     )  # fmt: skip
-    sums = t.empty(6 * channels, channels, dtype=torch.float32)
+    sums = t.sums(6 * channels)
     if shares is not None:
         torch.sum(shares, 0, out=sums[5 * channels :])
-    elif is_learning:
-        line_sums(dvalue, normalised, sums[5 * channels :])
+    elif normalised is not None:
+        call.stages.sum_over_tokens(dvalue, normalised, sums[5 * channels :])
 
     # product = left @ right.T, so each side's gradient needs the other side.
     edges = aligned(saved[1].contiguous()) if len(saved) > 1 else t.planes(2)
@@ -191,9 +187,9 @@ def _backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bo
     call.stages.batched_product(t.squares(dproduct).mT, left, dright)
     del edges, left, right, dproduct
     # Each strip of these takes the place of its edges' gradients, to lower the peak.
-    standardised = dedges[:channels] if is_learning else None
+    standardised = dedges[: channels + ONES] if is_learning else None
     t.launch(
-        Stage.EDGES, t.grid, 0, channels, x=call.x, dout=dout, shrinkage=shrink, mask=t.mask,
+        Stage.EDGES, t.grid, 0, channels, x=call.x, dout=dout, mask=t.mask,
         dplanes=dedges, dprojections=dprojections, planes=standardised, sums=shares,
         result=call.result_stream(),
     )  # fmt: skip
@@ -201,7 +197,7 @@ def _backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bo
         return {}
     if shares is not None:
         torch.sum(shares, 0, out=sums[:first])
-    line_sums(dprojections[:, first:], standardised.T, sums[first : 5 * channels])
+    call.stages.sum_over_tokens(dprojections[:, first:], standardised.T, sums[first : 5 * channels])
     return t.weight_gradients(Stage.EDGES, sums)
 
 

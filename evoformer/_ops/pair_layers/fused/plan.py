@@ -21,7 +21,6 @@ class Step(NamedTuple):
     first_line: int
     lines: int
     eps: float
-    scale: float
 
 
 def plan_step(gpu: Device, step: Step, operands: dict[str, Buffer]) -> Plan:

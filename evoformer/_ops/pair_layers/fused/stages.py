@@ -1,6 +1,5 @@
 """Launches one call's fused stages, and takes its weights' gradients from what they leave."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,8 +30,6 @@ _PACKED_ONCE = int(FusedFlag.PACKED_ONCE)
 _POSITIONS = {name: position for position, name in enumerate(Problem.operands)}
 _FLOAT32 = torch.float32
 _TYPES = {torch.float16: Type.F16, torch.bfloat16: Type.BF16, _FLOAT32: Type.F32}
-# Since torch 2.8.
-_HAS_WIDE_PRODUCTS = "dtype" in torch.ops.aten.mm.overloads()
 
 
 def address(tensor: Tensor | None) -> int:
@@ -43,20 +40,24 @@ def addresses(weights: Weights) -> list[int]:
     return [0 if weight is None else weight.data_ptr() for weight in weights.values()]
 
 
+def _readable(weight: Tensor) -> Tensor:
+    return (weight.float() if weight.dtype is torch.float64 else weight.resolve_neg()).contiguous()
+
+
 class FusedStages:
     def __init__(
         self, call: Call, is_backward: bool = False, heads: int = 0, mask: Tensor | None = None
     ) -> None:
-        assert isinstance(call.stages, KernelStages)
-        self.call, self.empty, self.place = call, call.stages.empty, call.stages.place
-        self._family = call.stages.family
-        self.ordinal, self._stream, allocate = self.place
+        assert isinstance(call.stages, KernelStages) and call.stages.place
+        self.call, self.stages, self.empty = call, call.stages, call.stages.empty
+        self.place = call.stages.place
         # A lean pass takes each workspace once, before it first writes to x.
-        self.allocate = functools.cache(allocate) if call.is_lean else allocate
+        self.reusing = placement.reusing(self.place) if call.is_lean else self.place
+        self.ordinal, self._stream, self._allocate = self.reusing
         self.channels, self._heads = call.x.shape[-1], heads
         self.mask = None if mask is None else mask.resolve_neg()
         self.weights = {
-            name: None if weight is None else weight.resolve_neg().contiguous()
+            name: None if weight is None else _readable(weight)
             for name, weight in call.given_weights.items()
         }
         self.precision_flags = precision.flags(call.options.dtype)
@@ -70,7 +71,6 @@ class FusedStages:
         grid: Grid,
         first_line: int = 0,
         lines: int = 0,
-        scale: float = 1.0,
         flags: int = 0,
         **operands: Tensor | None,
     ) -> None:
@@ -80,10 +80,10 @@ class FusedStages:
             if tensor is not None:
                 at[_POSITIONS[name]] = tensor.data_ptr()
                 layouts.append((name, tensor.shape, tensor.stride(), tensor.dtype))
-        step = self._step(stage, grid, first_line, lines, scale, flags)
+        step = self._step(stage, grid, first_line, lines, flags)
         key = plan_step, self.ordinal, step, *layouts
         plan = plans.cache.get(key) or plans.keep(key, self._plan(step, operands))
-        plan.launch(self._stream, self.allocate, tuple(at))
+        plan.launch(self._stream, self._allocate, tuple(at))
 
     # ---- A forward pass that is planned once
 
@@ -97,26 +97,26 @@ class FusedStages:
                 [*map(address, tensors[:3]), *addresses(tensors.weights)]
                 for tensors in (inputs, call.inputs)
             )
-            repeat = plans.keep(call.key, Repeat(plan_pass(self), read != given))
+            repeat = Repeat(plan_pass(self), read != given)
+            if call.key is not None:
+                plans.keep(call.key, repeat)
         call.result, saved = repeat.run(self.place, inputs, call.result, is_saving)
         return saved
 
-    def plan(
-        self, stage: Stage, grid: Grid, lines: int = 0, scale: float = 1.0, **operands: Any
-    ) -> plans.CachedPlan:
+    def plan(self, stage: Stage, grid: Grid, lines: int = 0, **operands: Any) -> plans.CachedPlan:
         """Only the operands' layouts count."""
         operands.update(zip(abi.WEIGHTS, self.weights.values(), strict=False))
-        return self._plan(self._step(stage, grid, 0, lines, scale, _PACKED_ONCE), operands)
+        return self._plan(self._step(stage, grid, 0, lines, _PACKED_ONCE), operands)
 
     def plan_last(
-        self, stage: Stage, grid: Grid, lines: int = 0, scale: float = 1.0, **operands: Any
+        self, stage: Stage, grid: Grid, lines: int = 0, **operands: Any
     ) -> tuple[plans.CachedPlan, Allocation]:
         """The stage that gives the result, and the result's allocation."""
         call = self.call
         for_result = self.allocation(*call.inputs.x.shape, dtype=call.result_dtype)
         result = call.as_stream(outline(*for_result) if call.result is None else call.result)
         streams = {"x": call.x, "update_mask": call.update_mask, "result": result}
-        return self.plan(stage, grid, lines, scale, **streams, **operands), for_result
+        return self.plan(stage, grid, lines, **streams, **operands), for_result
 
     def allocation(self, *shape: int, dtype: torch.dtype | None = None) -> Allocation:
         return shape, dense_strides(shape), dtype or self.call.options.dtype
@@ -124,15 +124,25 @@ class FusedStages:
     # ---- The backward pass
 
     def has_adders(self) -> bool:
-        family = self._family()
+        family = self.stages.family()
         is_hopper = family is not None and family.has(Feature.WGMMA)
         return is_hopper and self.channels == abi.ADDER_CHANNELS
 
     def shares(self, more_lines: int = 0) -> Tensor | None:
-        """Room for each block's share of one square weight's `line_sums`, if adders find them."""
+        """Room for each block's share of one square weight's `sums`, if adders find them."""
         if not self.has_adders():
             return None
-        return self.empty(abi.SHARES, self.channels + more_lines, self.channels, dtype=_FLOAT32)
+        return self.sums(abi.SHARES * (self.channels + more_lines)).view(
+            abi.SHARES, -1, self.channels + abi.ONES
+        )
+
+    def standardised(self, tokens: int) -> Tensor:
+        """Room for standardised tokens, which a kernel follows with ones."""
+        return self.empty(tokens, self.channels + abi.ONES)
+
+    def sums(self, lines: int) -> Tensor:
+        """Room for the product of some projections' gradients with standardised tokens."""
+        return self.empty(lines, self.channels + abi.ONES, dtype=_FLOAT32)
 
     def dupdate(self, dout: Tensor, update_mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The update's gradient as a matrix, and the same again if a stage must write it."""
@@ -144,34 +154,20 @@ class FusedStages:
     def weight_gradients(
         self, stage: Stage, sums: Tensor, lines: int = 0, but: str = ""
     ) -> Gradients:
-        """From `line_sums` of each linear layer after a norm. `but` names the one that is not."""
+        """From the `sums` of each linear layer after a norm. `but` names the one that is not."""
         gradients, operands = {}, {}
-        for slot, (name, weight) in zip(
-            abi.GRADIENTS, self.call.given_weights.items(), strict=False
-        ):
+        for slot, (name, weight) in zip(abi.GRADIENTS, self.weights.items(), strict=False):
             if weight is not None and name.rpartition("_")[0] != but:
                 gradients[name] = operands[slot] = self.empty(*weight.shape, dtype=weight.dtype)
-        self.launch(stage, Grid(1, 1, 16), 0, lines, 1.0, _WEIGHT_GRADIENTS, sums=sums, **operands)
+        self.launch(stage, Grid(1, 1, 16), 0, lines, _WEIGHT_GRADIENTS, sums=sums, **operands)
         return gradients
 
-    def _step(
-        self, stage: Stage, grid: Grid, first_line: int, lines: int, scale: float, flags: int
-    ) -> Step:
+    def _step(self, stage: Stage, grid: Grid, first_line: int, lines: int, flags: int) -> Step:
         return Step(
             stage, self._flags | flags, grid, _TYPES[self.call.options.dtype],
-            self.channels, self._heads, first_line, lines, self.call.eps, scale,
+            self.channels, self._heads, first_line, lines, self.call.eps,
         )  # fmt: skip
 
     def _plan(self, step: Step, operands: dict[str, Tensor | None]) -> plans.CachedPlan:
         gpu = devices.device(self.ordinal)
         return plans.CachedPlan(plan_step(gpu, step, plans.describe(**operands)))
-
-
-def line_sums(dprojections: Tensor, standardised: Tensor, out: Tensor) -> Tensor:
-    """dprojections.T @ standardised in float32. Each line's mean then gives its bias's gradient."""
-    if _HAS_WIDE_PRODUCTS and out.is_cuda:
-        return torch.mm(dprojections.T, standardised, _FLOAT32, out=out)
-    # Rounding a line would drown a small mean, so that is taken apart.
-    out.copy_(dprojections.T @ standardised)
-    means = dprojections.sum(0, dtype=_FLOAT32) * abi.STORED_MEAN
-    return out.add_((means - out.mean(1)).unsqueeze(1))

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from evoformer._ops.pair_layers.fused.abi import MAX_FACTOR, SLAB_LINES, Stage, forward_operands
-from evoformer._ops.pair_layers.fused.stages import FusedStages, address, addresses, line_sums
+from evoformer._ops.pair_layers.fused.stages import FusedStages, address, addresses
 from evoformer._ops.pair_layers.layer import Call, FusedPasses, Gradients, Inputs, Results, Run
 from evoformer._ops.pair_layers.plan import Grid
 from evoformer._torch.placement import Place
@@ -42,7 +41,7 @@ def _plan_forward(stages: FusedStages) -> Run:
 
 def _backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bool) -> Gradients:
     stages, width = FusedStages(call, is_backward=True), len(call.weight("up_weight"))
-    _, _, tokens, channels = call.x.shape
+    tokens = call.x.shape[2]
     lines = width if call.given_weights["gate_weight"] is None else 2 * width
     # Even chunks of whole tiles, since cuBLAS is slower on ragged ones.
     step = -(-tokens // (-(-tokens * lines // CHUNK_ELEMENTS) * 128)) * 128
@@ -54,7 +53,7 @@ def _backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bo
         dprojections = stages.empty(count, lines)
         standardised = hidden = unwritten = None
         if is_learning:
-            standardised, hidden = stages.empty(count, channels), stages.empty(count, width)
+            standardised, hidden = stages.standardised(count), stages.empty(count, width)
             dupdate, unwritten = stages.dupdate(own_dout, update_mask)
         stages.launch(
             Stage.TRANSITION, Grid(1, 1, count), 0, width,
@@ -63,13 +62,12 @@ def _backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bo
         )  # fmt: skip
         if standardised is None or hidden is None:
             return {}
-        sums = stages.empty(lines, channels, dtype=torch.float32)
-        line_sums(dprojections, standardised, sums)
+        sums = call.stages.sum_over_tokens(dprojections, standardised)
         return call.linear_gradients("down", dupdate, hidden) | {"sums": sums}
 
     for first in range(0, tokens, step):
         parts = differentiate(slice(first, first + step), min(step, tokens - first))
-        totals = {n: totals[n].float().add_(part) if totals else part for n, part in parts.items()}
+        totals = {n: totals[n].add_(part) if totals else part for n, part in parts.items()}
     if not is_learning:
         return {}
     sums = totals.pop("sums")

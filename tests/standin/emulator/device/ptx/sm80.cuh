@@ -17,6 +17,12 @@ u32 multiply_pairs(u32 x, u32 y) {
   return round_pair<T>(widen(x) * widen(y), widen(x >> 16) * widen(y >> 16));
 }
 
+template <class T>
+u32 add_pairs(u32 x, u32 y) {
+  constexpr auto widen = is_same<T, f16> ? emulator::from_f16 : emulator::from_bf16;
+  return round_pair<T>(widen(x) + widen(y), widen(x >> 16) + widen(y >> 16));
+}
+
 inline float tanh(float x) { return __builtin_tanhf(x); }
 
 inline u32 round_to_tf32(float x) { return emulator::to_tf32(x); }
