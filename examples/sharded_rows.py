@@ -3,12 +3,11 @@
 torchrun --standalone --nproc-per-node 2 examples/sharded_rows.py [TOKENS]
 """
 
-import os
 import sys
 
 import torch
-import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from ranks import run_on_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 
 import evoformer
@@ -16,27 +15,23 @@ import evoformer
 tokens = int(sys.argv[1]) if len(sys.argv) > 1 else 256
 heads, width = 4, 32
 
-device = "cuda" if torch.cuda.is_available() else "cpu"
-if device == "cuda":
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-dist.init_process_group("nccl" if device == "cuda" else "gloo")
-mesh = init_device_mesh(device, (dist.get_world_size(),))
+
+def train(mesh: DeviceMesh) -> None:
+    def draw(placement: Placement, *shape: int) -> DTensor:
+        whole = torch.randn(shape, dtype=torch.bfloat16, requires_grad=True)
+        return distribute_tensor(whole, mesh, [placement])
+
+    # Each rank holds some rows of q, k and v. Every row needs the whole pair bias.
+    q, k, v = (draw(Shard(1), 1, tokens, tokens, heads, width) for _ in "qkv")
+    bias = draw(Replicate(), 1, 1, heads, tokens, tokens)
+
+    out = evoformer.attention(q, k, v, bias)
+    out.float().square().sum().backward()  # sums the bias gradient over the ranks
+
+    sys.stdout.write(
+        f"rank {mesh.get_rank()}: {out.to_local().shape[1]} of {tokens} rows, "
+        f"bias gradient norm {bias.grad.to_local().float().norm():.4f}\n"
+    )
 
 
-def draw(placement: Placement, *shape: int) -> DTensor:
-    whole = torch.randn(shape, dtype=torch.bfloat16, requires_grad=True)
-    return distribute_tensor(whole, mesh, [placement])
-
-
-# Each rank holds some rows of q, k and v. Every row needs the whole pair bias.
-q, k, v = (draw(Shard(1), 1, tokens, tokens, heads, width) for _ in "qkv")
-bias = draw(Replicate(), 1, 1, heads, tokens, tokens)
-
-out = evoformer.attention(q, k, v, bias)
-out.float().square().sum().backward()  # sums the bias gradient over the ranks
-
-sys.stdout.write(
-    f"rank {dist.get_rank()}: {out.to_local().shape[1]} of {tokens} rows, "
-    f"bias gradient norm {bias.grad.to_local().float().norm():.4f}\n"
-)
-dist.destroy_process_group()
+run_on_mesh(train)

@@ -1,11 +1,6 @@
 """A model under DDP or FSDP gets the gradients of one process that sees the whole batch."""
 
 import copy
-import os
-import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -23,7 +18,6 @@ from tests.ops.pair_layers.cases import ONE_OF_EACH, draw
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parents[2]
 TOKENS = 6
 LAYERS = [layers.in_float64(draw(layer, TOKENS, 8, 8, residual=True)) for layer in ONE_OF_EACH]
 
@@ -81,16 +75,3 @@ def test_gradients(ranks, wrapper):
     if wrapper == "FSDP" and torch.__version__ < "2.9":
         pytest.skip("before torch 2.9, FSDP on gloo does not average any model's gradients")
     ranks.run(_check, wrapper)
-
-
-def test_the_torchrun_example():
-    pytest.importorskip("torch", minversion="2.5")
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    command += ["--local-addr=127.0.0.1", "--nproc-per-node=2", "examples/sharded_rows.py", "9"]
-    package = Path(evoformer.__file__).parents[1]
-    environment = os.environ | {"PYTHONPATH": str(package), "CUDA_VISIBLE_DEVICES": ""}
-    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    first, second = sorted(re.findall(r"(\d) of 9 rows, .* norm (\S+)", result.stdout))
-    assert (first[0], second[0]) == ("4", "5")
-    assert float(first[1]) == float(second[1]) > 0

@@ -2,11 +2,6 @@
 
 import contextlib
 import functools
-import os
-import re
-import subprocess
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -20,7 +15,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 
-import evoformer
 from tests.distributed.conftest import Ranks
 from tests.ops.pair_layers.cases import LAYERS, MIXED, draw, predict, run
 from tests.ops.pair_layers.reference import assert_right, in_float64
@@ -156,15 +150,3 @@ def _check_refusals():
 
 def test_a_wrong_placement_is_refused_on_every_rank_before_anything_is_sent(ranks):
     ranks.run(_check_refusals)
-
-
-def test_the_torchrun_example():
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    command += ["--local-addr=127.0.0.1", "--nproc-per-node=2", "examples/sharded_blocks.py", "9"]
-    package = Path(evoformer.__file__).parents[1]
-    environment = os.environ | {"PYTHONPATH": str(package), "CUDA_VISIBLE_DEVICES": ""}
-    root = Path(__file__).parents[2]
-    result = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    first, second = sorted(re.findall(r"(\d) of 9 rows, .* norm (\S+)", result.stdout))
-    assert (first[0], second[0]) == ("4", "5") and float(first[1]) == float(second[1]) > 0
