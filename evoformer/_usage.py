@@ -1,6 +1,5 @@
 """Counts what a process asked of evoformer, and reports it at exit. Free of torch."""
 
-import atexit
 import contextlib
 import fcntl
 import json
@@ -13,7 +12,9 @@ import time
 from collections import defaultdict
 from datetime import datetime, timezone
 
+from evoformer import _process_tree
 from evoformer.runtime import devices
+from evoformer.runtime.version import VERSION
 
 VARIABLE = "EVOFORMER_LOG"
 KEY, FORMAT = "log_format", 1
@@ -21,9 +22,15 @@ KEY, FORMAT = "log_format", 1
 _JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID")
 _LOCK_TRIES, _LOCK_PAUSE = 20, 0.05
 
+
+def _start_count() -> int:
+    _process_tree.speak_for_the_job()  # now, since a pool kills its workers
+    return 0
+
+
 # By public function. Not a Counter, whose items take three times as long to change.
-calls: defaultdict[str, int] = defaultdict(int)
-passed_on: defaultdict[str, int] = defaultdict(int)  # to a library, or to plain PyTorch
+calls: defaultdict[str, int] = defaultdict(_start_count)
+passed_on: defaultdict[str, int] = defaultdict(_start_count)  # to a library, or to plain PyTorch
 models: dict[str, None] = {}  # those that were imported, in order
 left_alone: dict[str, str] = {}  # the reason, by class
 
@@ -42,9 +49,12 @@ class _Exit:
         if self.is_done or not (calls or passed_on or models):
             return
         self.is_done = True
-        # A data loader's workers import the model too, and rightly make no call.
-        if multiprocessing.parent_process() and not (calls or passed_on):
+        # A data loader's workers import the model too, and rightly make no call. Nor need a
+        # process whose workers made the calls.
+        is_idle = not (calls or passed_on)
+        if is_idle and (multiprocessing.parent_process() or _process_tree.is_spoken_below()):
             return
+        _process_tree.speak_for_the_job()
         if self.is_spoken:
             _say(_describe(self.has_layers))
         if self.log:
@@ -57,19 +67,24 @@ class _Exit:
         calls.clear()
         passed_on.clear()
         self.is_done = False
+        self.report_at_exit()
 
-    def report_when_worker_ends(self) -> None:
-        """A forked worker skips atexit."""
-        multiprocessing.util.Finalize(None, self.report, exitpriority=0)
+    def report_at_exit(self) -> None:
+        """Not by atexit, which a forked worker skips. Below 0, it waits for this one's workers."""
+        multiprocessing.util.Finalize(None, self.report, exitpriority=-1)
 
 
 _exit = _Exit()
-atexit.register(_exit.report)
+_exit.report_at_exit()
+if _exit.log:
+    _process_tree.listen()
 os.register_at_fork(after_in_child=_exit.start_afresh)
-multiprocessing.util.register_after_fork(_exit, _Exit.report_when_worker_ends)
+# A worker of multiprocessing drops every finalizer as it starts.
+multiprocessing.util.register_after_fork(_exit, _Exit.report_at_exit)
 
 
 def speak_at_exit(has_layers: bool = False) -> None:
+    _process_tree.listen()
     _exit.is_spoken = True
     _exit.has_layers |= has_layers
 
@@ -110,7 +125,7 @@ def _record() -> dict[str, object]:
     return {
         KEY: FORMAT,
         "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        "version": sys.modules["evoformer"].__version__,  # the package stands above this file
+        "version": VERSION,
         "job": next(filter(None, map(os.environ.get, _JOB_VARIABLES)), None),
         "partition": os.environ.get("SLURM_JOB_PARTITION"),
         "node": os.environ.get("SLURMD_NODENAME") or socket.gethostname(),

@@ -25,7 +25,7 @@ SOUND = {
     **{f"evoformer/{name}/__init__.py": "" for name in PACKAGES.split()},
     **{
         f"evoformer/{name}.py": ""
-        for name in ("__init__", "__main__", "errors", "_table", "_usage")
+        for name in ("__init__", "__main__", "errors", "_table", "_usage", "_process_tree")
     },
     "evoformer/cli/doctor.py": "def run(): import evoformer.doctor.checks",
     "evoformer/doctor/checks.py": "import torch",

@@ -7,27 +7,61 @@ evoformer, so it keeps to old syntax and the folder holds nothing else.
 import os
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 _FOLDER = os.path.dirname(os.path.realpath(__file__))
 
 
 class _TooOld:
-    """Speaks up only in the programs that expected to be routed."""
+    """Speaks up once, and only in the programs that expected to be served."""
+
+    def __init__(self) -> None:
+        self._has_spoken = False
+        self._compat = _read_compat()
+        if os.environ.get(self._compat["RUN_VARIABLE"]) == str(os.getpid()):
+            self._speak()
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name in ("deepspeed", "cuequivariance_torch"):
-            sys.stderr.write("evoformer: " + name + " is not replaced. Use Python 3.10 or later.\n")
+        # Programs of every kind probe for DeepSpeed, with importlib.util.find_spec.
+        is_a_probe = sys._getframe(2).f_code.co_name == "find_spec"
+        is_library = name == "cuequivariance_torch" or (name == "deepspeed" and not is_a_probe)
+        if is_library or self._compat["model_of"](name):
+            self._speak()
+
+    def _speak(self) -> None:
+        if not self._has_spoken:
+            self._has_spoken = True
+            sys.stderr.write(
+                "evoformer: nothing is replaced in Python " + sys.version.split()[0] + ". "
+                "Use Python 3.10 or later.\n"
+            )
+
+
+def _read_compat() -> "dict[str, Any]":
+    """The names in compat/__init__.py, with no import of a package that this Python cannot run."""
+    import __future__
+
+    names = {"__file__": os.path.join(os.path.dirname(_FOLDER), "compat", "__init__.py")}
+    with open(names["__file__"], "rb") as file:
+        exec(compile(file.read(), file.name, "exec", __future__.annotations.compiler_flag), names)
+    return names
 
 
 def _activate() -> None:
     if sys.hexversion < 0x030A0000:
-        sys.meta_path.insert(0, _TooOld())
+        if sys.hexversion >= 0x03070000:  # no model that we know runs on an older one
+            sys.meta_path.insert(0, _TooOld())
         return
-    # For a Python that has no evoformer of its own, and only for this import.
-    sys.path.append(os.path.dirname(os.path.dirname(_FOLDER)))
+    # A Python's own evoformer comes before ours, but a program's own evoformer.py is neither.
+    homes = [*sys.path, os.path.dirname(os.path.dirname(_FOLDER))]
+    hook = os.path.join("evoformer", "compat", "hook.py")
+    sys.path.insert(0, next(home for home in homes if os.path.isfile(os.path.join(home, hook))))
     try:
         from evoformer.compat.hook import activate
     finally:
-        sys.path.pop()
+        sys.path.pop(0)
     activate()
 
 

@@ -41,6 +41,7 @@ def run(arguments: argparse.Namespace) -> NoReturn:
     environment = {
         **os.environ,
         compat.VARIABLE: ",".join(compat.requested_libraries() or compat.LIBRARIES),
+        compat.RUN_VARIABLE: str(os.getpid()),
         "PYTHONPATH": os.pathsep.join(
             filter(None, [compat.STARTUP_FOLDER, os.environ.get("PYTHONPATH")])
         ),
@@ -72,7 +73,7 @@ def _warn_if_isolated(command: list[str], environment: dict[str, str]) -> None:
     )
     if not flags:
         return
-    has_hook = "import sys; sys.exit('evoformer.compat.hook' not in sys.modules)"
+    has_hook = "import sys; sys.exit('evoformer.compat.hook' not in repr(sys.meta_path))"
     with contextlib.suppress(OSError):
         if subprocess.run([command[0], *flags, "-c", has_hook], env=environment).returncode:
             compat.say_once(

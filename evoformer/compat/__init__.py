@@ -2,14 +2,20 @@
 
 evoformer.pth or _startup/sitecustomize.py -> hook -> deepspeed, cuequivariance or models
 
-Every Python process imports this file and hook.py while EVOFORMER_REPLACE is set, so they import
-next to nothing.
+Every Python process imports this file, hook.py and own_name.py while EVOFORMER_REPLACE is set, so
+they import next to nothing. A Python that is too old runs this one, so it keeps to 3.7's syntax.
 """
 
 import os
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from importlib.machinery import ModuleSpec
+
 VARIABLE = "EVOFORMER_REPLACE"
+RUN_VARIABLE = "_EVOFORMER_RUN"  # the number of the process that `evoformer run` became
 LIBRARIES = ("deepspeed", "cuequivariance", "layers")
 # Each has an adapter of its name in `models`. The text starts the names of its layers' modules.
 MODELS: dict[str, str | tuple[str, ...]] = {
@@ -33,11 +39,21 @@ class OwnFinder:
     """Marks the hook on sys.meta_path, so that a search for a real library can pass over it."""
 
 
+def find_without_hook(name: str, path: "Sequence[str] | None" = None) -> "ModuleSpec | None":
+    for finder in sys.meta_path:
+        is_other = hasattr(finder, "find_spec") and not isinstance(finder, OwnFinder)
+        spec = finder.find_spec(name, path) if is_other else None
+        if spec:
+            return spec
+    return None
+
+
 def requested_libraries() -> list[str]:
     value = os.environ.get(VARIABLE, "")
     # Module files join values with colons.
     names = value.lower().replace(",", " ").replace(":", " ").replace(";", " ").split()
-    if unknown := [name for name in names if name not in LIBRARIES]:
+    unknown = [name for name in names if name not in LIBRARIES]
+    if unknown:
         from evoformer.errors import EvoformerError
 
         raise EvoformerError(
@@ -59,3 +75,7 @@ def say_once(message: str) -> None:
     if message not in _said and sys.stderr is not None:
         _said.add(message)
         sys.stderr.write(f"evoformer: {message}\n")
+
+
+def has_spoken() -> bool:
+    return bool(_said)

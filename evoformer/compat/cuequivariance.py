@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from evoformer.compat import say_once, specs
+from evoformer.compat import specs
 
 PACKAGE = "cuequivariance_torch"
 COMPILED_PACKAGE = "cuequivariance_ops_torch"
@@ -69,7 +69,6 @@ def _replace_ops(module: ModuleType) -> None:
         triangle_multiplicative_update=multiplication(own.get("triangle_multiplicative_update")),
     )
     _usage.speak_at_exit()
-    say_once(f"replaced {SERVED}")
 
 
 def _fill_triangle(module: ModuleType) -> None:

@@ -11,17 +11,19 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from evoformer import _usage
-from evoformer.compat import say_once, specs
+from evoformer.compat import MODELS, requested_libraries, say_once, specs
 
 _OPS = "deepspeed.ops"
 _OP_PACKAGE = "deepspeed.ops.deepspeed4science"
 _OP_MODULE = f"{_OP_PACKAGE}.evoformer_attn"
 _BUILDERS = "deepspeed.ops.op_builder"
 _BUILDER_MODULE = f"{_BUILDERS}.evoformer_attn"
+# These take their DeepSpeed route only if a probe finds the package.
+_NEED_THE_PACKAGE = ("openfold", "openfold3", "intellifold")
 
 ABSENCE = (
-    "DeepSpeed is not installed. OpenFold, OpenFold3 and IntelliFold need it for their DeepSpeed "
-    "route: `pip install deepspeed` takes no compiler or CUTLASS."
+    "DeepSpeed is not installed, and evoformer stands in only for its Evoformer attention. For "
+    "the rest, `pip install deepspeed` takes no compiler or CUTLASS."
 )
 
 
@@ -58,7 +60,7 @@ def _replace_op(module: ModuleType) -> None:
         DS4Sci_EvoformerAttention=DS4Sci_EvoformerAttention,
         EvoformerFusedAttention=EvoformerFusedAttention,
     )
-    _announce()
+    _usage.speak_at_exit()
 
 
 def _replace_builder(package: ModuleType) -> None:
@@ -71,7 +73,7 @@ def _replace_builder(package: ModuleType) -> None:
     for builder in (own, package.EvoformerAttnBuilder):
         for method in ("is_compatible", "load", "jit_load"):
             setattr(builder, method, getattr(EvoformerAttnBuilder, method))
-    _announce()
+    _usage.speak_at_exit()
 
 
 def _list_op(package: ModuleType) -> None:
@@ -79,15 +81,16 @@ def _list_op(package: ModuleType) -> None:
     vars(package).setdefault("__compatible_ops__", {})[EvoformerAttnBuilder.NAME] = True
 
 
-def _announce() -> None:
-    _usage.speak_at_exit()
-    say_once("replaced DeepSpeed's Evoformer attention")
-
-
 def _find_absent_package() -> ModuleSpec | None:
     if specs.is_being_imported(_OP_PACKAGE, _BUILDERS):
         return specs.stand_in("deepspeed", _adopt_ops, ABSENCE)
-    say_once(ABSENCE)
+    model = specs.importing_package()
+    has_our_layers = model in MODELS and "layers" in requested_libraries()
+    if model in _NEED_THE_PACKAGE and not has_our_layers:
+        say_once(
+            f"{model} takes its DeepSpeed route only where DeepSpeed is installed. "
+            "`pip install deepspeed` takes no compiler or CUTLASS."
+        )
     return None
 
 
@@ -99,7 +102,7 @@ def _adopt_ops(package: ModuleType) -> None:
 def _fill_stand_in(module: ModuleType) -> None:
     if module.__name__.startswith(_BUILDERS):
         vars(module)["EvoformerAttnBuilder"] = EvoformerAttnBuilder
-        _announce()
+        _usage.speak_at_exit()
     else:
         _replace_op(module)
     # The import has no more use for it, and a later probe would take it for the real one.

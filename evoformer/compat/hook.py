@@ -3,7 +3,15 @@
 import os
 import sys
 
-from evoformer.compat import STARTUP_FOLDER, OwnFinder, model_of, requested_libraries, say_once
+from evoformer.compat import (
+    RUN_VARIABLE,
+    STARTUP_FOLDER,
+    OwnFinder,
+    model_of,
+    own_name,
+    requested_libraries,
+    say_once,
+)
 from evoformer.errors import EvoformerError
 
 TYPE_CHECKING = False
@@ -18,6 +26,7 @@ _LIBRARY_OF_PACKAGE = {
     "cuequivariance_torch": "cuequivariance",
     "cuequivariance_ops_torch": "cuequivariance",
 }
+_OP_PACKAGES = ("deepspeed.ops.deepspeed4science", "cuequivariance_torch")
 # These refuse their DeepSpeed route unless CUTLASS_PATH names a folder, and never read from it.
 _CHECK_FOR_CUTLASS = ("protenix", "intellifold")
 
@@ -36,18 +45,24 @@ class Finder(OwnFinder):
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: object = None
     ) -> "ModuleSpec | None":
+        if name == own_name.NAME:
+            return own_name.find_spec()
         if name in _CHECK_FOR_CUTLASS and "deepspeed" in self._libraries:
             os.environ.setdefault("CUTLASS_PATH", STARTUP_FOLDER)
         library = _LIBRARY_OF_PACKAGE.get(name.partition(".")[0])
         model = model_of(name)
         if (library or model) and self._refusal:
             raise EvoformerError(self._refusal)
+        if not (model or library in self._libraries):
+            return None
+        if clash := own_name.clash():
+            if model or name in _OP_PACKAGES:
+                say_once(clash)
+            return None
         if model:
             from evoformer.compat import model_imports
 
             return model_imports.find_spec(name, path, model, self._libraries)
-        if library not in self._libraries:
-            return None
         from evoformer.compat import cuequivariance, deepspeed
 
         find = deepspeed.find_spec if library == "deepspeed" else cuequivariance.find_spec
@@ -58,14 +73,22 @@ class Finder(OwnFinder):
         name = (getattr(context, "name", None) or "").lower().replace("-", "_")
         if name != "cuequivariance_torch" or "cuequivariance" not in self._libraries:
             return ()
+        if own_name.clash():
+            return ()
         from evoformer.compat import cuequivariance
 
         return cuequivariance.stand_in_distributions()
 
 
 def activate() -> None:
+    """As Python starts, before it knows the program's folder."""
     if not is_active():
         sys.meta_path.insert(0, Finder())
+        if RUN_VARIABLE in os.environ:
+            from evoformer.compat import idle
+
+            idle.watch()
+    own_name.give_up()
 
 
 def is_active() -> bool:

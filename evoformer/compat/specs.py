@@ -7,7 +7,7 @@ from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import Any
 
-from evoformer.compat import OwnFinder
+from evoformer.compat import find_without_hook
 
 Change = Callable[[ModuleType], None]
 
@@ -16,11 +16,8 @@ _IMPORT_MACHINERY = ("evoformer.compat.", "importlib", "_frozen_importlib")
 
 def real(name: str, path: Sequence[str] | None = None) -> ModuleSpec | None:
     """What Python would find without the hook. A bare folder of that name is not the library."""
-    for finder in sys.meta_path:
-        is_other = hasattr(finder, "find_spec") and not isinstance(finder, OwnFinder)
-        if is_other and (spec := finder.find_spec(name, path)):
-            return spec if spec.origin else None
-    return None
+    spec = find_without_hook(name, path)
+    return spec if spec and spec.origin else None
 
 
 def changed(name: str, path: Sequence[str] | None, change: Change) -> ModuleSpec | None:
@@ -44,12 +41,7 @@ def is_being_imported(*modules: str) -> bool:
     Python asks a finder for a top package in the same words whether a program wants a module
     deep inside it or only probes for it. The difference is on the stack.
     """
-    frame: FrameType | None = sys._getframe()
-    names = []
-    while frame and frame.f_globals.get("__name__", "").startswith(_IMPORT_MACHINERY):
-        if frame.f_code.co_name == "_find_and_load":
-            names.append(frame.f_locals["name"])
-        frame = frame.f_back
+    names, frame = _import_under_way()
     if frame:
         # `import a.b` asks for `a` once more, after the frames that loaded `a.b` have gone.
         names += [
@@ -58,6 +50,23 @@ def is_being_imported(*modules: str) -> bool:
             if instruction.offset == frame.f_lasti and instruction.opname == "IMPORT_NAME"
         ]
     return any(f"{name}.".startswith(f"{module}.") for name in names for module in modules)
+
+
+def importing_package() -> str:
+    """That of the code which makes the import, or the probe, that is under way."""
+    _, frame = _import_under_way()
+    return str(frame.f_globals.get("__name__")).partition(".")[0] if frame else ""
+
+
+def _import_under_way() -> tuple[list[str], FrameType | None]:
+    """The modules that are being loaded for it, and the frame that asked."""
+    frame: FrameType | None = sys._getframe()
+    names = []
+    while frame and frame.f_globals.get("__name__", "").startswith(_IMPORT_MACHINERY):
+        if frame.f_code.co_name == "_find_and_load":
+            names.append(frame.f_locals["name"])
+        frame = frame.f_back
+    return names, frame
 
 
 class _ChangingLoader:

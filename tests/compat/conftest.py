@@ -13,6 +13,8 @@ import pytest
 import evoformer
 
 PACKAGE = Path(evoformer.__file__).parent
+HOLLOW_MODEL = {"boltz/__init__.py": "", "boltz/model/__init__.py": "", "boltz/model/trunk.py": ""}
+CALL = "from evoformer import _usage; _usage.calls['transition'] += 1\n"
 
 # Lets a Python with no torch import the ops' names, in milliseconds.
 _HOLLOW_OPS = {

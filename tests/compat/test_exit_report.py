@@ -8,11 +8,8 @@ import sys
 import pytest
 
 from evoformer.cli import main
-from tests.compat.conftest import PACKAGE, write
+from tests.compat.conftest import CALL, HOLLOW_MODEL, PACKAGE, write
 from tests.compat.small_openfold import FILES
-
-HOLLOW_MODEL = {"boltz/__init__.py": "", "boltz/model/__init__.py": "", "boltz/model/trunk.py": ""}
-CALL = "from evoformer import _usage; _usage.calls['transition'] += 1\n"
 
 
 def lines(path):
@@ -71,6 +68,32 @@ def test_each_worker_that_makes_calls_adds_one_line_of_its_own(installed):
     said = installed.start("parent.py", EVOFORMER_REPLACE="layers", EVOFORMER_LOG="log").stderr
     assert [line["calls"] for line in lines(installed.folder / "log")] == [{"transition": 1}] * 9
     assert said.count("served 1 call ") == 9 and "WARNING" not in said
+
+
+WORKERS = {
+    "fork": "w = get_context('fork').Process(target=exec, args=(code, {})); w.start(); w.join()",
+    "not joined": "get_context('fork').Process(target=exec, args=(NAP + code, {})).start()",
+    "spawn": "w = get_context('spawn').Process(target=exec, args=(code, {})); w.start(); w.join()",
+    "killed": "with get_context('fork').Pool(2) as pool: pool.apply(exec, (code, {}))",
+    "subprocess": "subprocess.run(['sh', '-c', '\"$0\" -c \"$1\"; true', sys.executable, code])",
+}
+
+
+@pytest.mark.parametrize("kind", WORKERS)
+@pytest.mark.parametrize("code", [CALL, ""], ids=["busy", "idle"])
+def test_a_parent_is_warned_only_if_its_workers_made_no_call_either(installed, kind, code):
+    program = f"""
+        import subprocess, sys, boltz.model.trunk
+        from multiprocessing import get_context
+        code, NAP = {code!r}, "import time; time.sleep(0.2)\\n"
+        if __name__ == "__main__":
+            {WORKERS[kind]}
+    """
+    write(installed.folder, HOLLOW_MODEL | {"parent.py": program})
+    (installed.folder / "log").touch()
+    said = installed.start("parent.py", EVOFORMER_REPLACE="layers", EVOFORMER_LOG="log").stderr
+    idle = [line for line in lines(installed.folder / "log") if not line["calls"]]
+    assert said.count("WARNING") == len(idle) == (0 if code else 1)
 
 
 @pytest.mark.parametrize("path", ["absent/log", ".", "/dev/full", "fifo"])

@@ -68,16 +68,14 @@ def test_only_the_named_ops_change_and_no_file_does(installed, value, owners):
     before = contents(write(installed.site_packages, DEEPSPEED | CUEQUIVARIANCE | ITS_KERNELS))
     result = installed.run(OWNERS, value)
     assert result.stdout.split() == owners.split()
-    assert len(result.stderr.splitlines()) == (len(value.split(",")) if value else 0)
+    assert result.stderr == ""
     assert contents(installed.site_packages) == before
 
 
 @pytest.mark.parametrize("present", [{}, CUEQUIVARIANCE], ids=["nothing", "its Python package"])
-def test_without_its_kernels_multiplication_is_served_and_announced(installed, present):
+def test_without_its_kernels_multiplication_is_served(installed, present):
     write(installed.site_packages, present)
-    result = installed.run(OWNERS)
-    assert result.stdout.split() == ["evoformer"] * 3
-    assert result.stderr.count("triangle_attention and triangle_multiplicative_update") == 1
+    assert installed.run(OWNERS).stdout.split() == ["evoformer"] * 3
 
 
 @pytest.mark.parametrize("present", [{}, DEEPSPEED], ids=["absent", "installed"])
@@ -122,9 +120,26 @@ def test_each_way_to_import_the_op_without_deepspeed(installed, statement):
     assert installed.run(PROBES + code * 2).stdout == "evoformer._ops.api\n" * 2
 
 
-def test_a_probe_never_finds_an_absent_deepspeed_and_is_told_the_cure(installed):
-    result = installed.run(PROBES + OWNERS + PROBES)
-    assert result.stderr.count("`pip install deepspeed`") == 1
+def test_a_probe_never_finds_an_absent_deepspeed(installed):
+    assert installed.run(PROBES + OWNERS + PROBES).stderr == ""
+
+
+@pytest.mark.parametrize(
+    ("package", "value", "lines"),
+    [
+        ("transformers", "deepspeed", 0),
+        ("pytorch_lightning", "deepspeed,layers", 0),
+        ("openfold3", "deepspeed,layers", 0),
+        ("openfold3", "deepspeed", 1),
+        ("intellifold", "deepspeed,layers", 1),
+    ],
+)
+def test_only_a_model_that_would_gain_is_told_to_install_deepspeed(
+    installed, package, value, lines
+):
+    write(installed.site_packages, {f"{package}/__init__.py": "", f"{package}/utils.py": PROBES})
+    said = installed.run(f"import {package}.utils", value).stderr
+    assert said.count("`pip install deepspeed`") == len(said.splitlines()) == lines
 
 
 def test_a_folder_of_settings_named_deepspeed_is_not_the_library(installed):

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.compat.conftest import PACKAGE, write
+from tests.compat.conftest import CALL, HOLLOW_MODEL, PACKAGE, write
 
 PROGRAM = """
 import json, os, sys
@@ -43,6 +43,32 @@ def test_a_python_that_would_skip_the_hook_is_named(run, bare, flags, in_script)
     script.chmod(0o755)
     said = run(*([script] if in_script else [bare.python, *flags.split(), "-c", "", "-I"])).stderr
     assert ("nothing will be replaced" in said) == (flags != "-u")
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "lines"),
+    [
+        (["job.py"], "", 1),
+        (["launcher.py"], "import torch", 1),
+        (["launcher.py"], CALL, 0),
+        (["launcher.py"], "import boltz.model.trunk", 0),  # which has a warning of its own
+        (["job.py"], CALL, 0),
+        (["job.py"], "import os; os.fork() and os.wait()", 1),
+        (["job.py"], "import os, sys; os.execv(sys.executable, [sys.executable, '-c', ''])", 1),
+        (["sh", "-c", "venv/bin/python -c ''; venv/bin/python job.py; true"], "import torch", 1),
+    ],
+)
+def test_a_run_that_served_nothing_ends_by_saying_so(run, bare, words, code, lines):
+    launcher = "import subprocess, sys; [subprocess.run([sys.executable, 'job.py']) for _ in 'ab']"
+    write(bare.folder, HOLLOW_MODEL | {"torch.py": "", "job.py": code, "launcher.py": launcher})
+    said = run(*words).stderr
+    assert said.count("evoformer: served no call. The program") == lines
+    assert not lines or "boltz, boltzgen" in said.splitlines()[-1]
+
+
+def test_a_traceback_stays_the_last_word(run, bare):
+    write(bare.folder, {"job.py": "1 / 0"})
+    assert run("job.py", status=1).stderr.endswith("division by zero\n")
 
 
 def test_the_variable_narrows_it(run):

@@ -1,11 +1,12 @@
 """How the hook starts: from evoformer.pth, or from the start-up folder on PYTHONPATH."""
 
+import ast
 import json
 import os
 
 import pytest
 
-from tests.compat.conftest import write
+from tests.compat.conftest import HOLLOW_MODEL, PACKAGE, write
 
 WHOSE_OP = """
 from deepspeed.ops.deepspeed4science import DS4Sci_EvoformerAttention as op
@@ -29,10 +30,10 @@ def python(request, bare):
     return bare
 
 
-def test_the_op_is_ours_and_one_line_says_so(python):
+def test_the_op_is_ours_and_nothing_is_said(python):
     result = python.run(WHOSE_OP * 2)
     assert result.stdout == OURS * 2
-    assert result.stderr == "evoformer: replaced DeepSpeed's Evoformer attention\n"
+    assert result.stderr == ""
 
 
 @pytest.mark.parametrize("value", [None, ""])
@@ -42,12 +43,11 @@ def test_nothing_changes_without_the_variable(python, value):
     assert "evoformer" not in result.stdout + result.stderr
 
 
-def test_another_program_pays_for_four_small_modules_and_hears_nothing(python):
+def test_another_program_gets_one_finder_no_module_and_no_line(python):
     without, result = python.run(STATE, None).stdout.split(), python.run(STATE)
     finders, *modules = result.stdout.split()
     assert int(finders) == int(without[0]) + 1
-    added = {"evoformer", "evoformer.errors", "evoformer.compat", "evoformer.compat.hook"}
-    assert set(modules) - set(without) == added
+    assert set(modules) == set(without[1:])
     assert result.stderr == ""
 
 
@@ -111,11 +111,61 @@ def test_the_folder_alone_serves_a_python_that_lacks_evoformer(bare):
     assert bare.run(code, PYTHONPATH=str(package / "_startup")).stdout == OURS
 
 
-def test_a_python_that_is_too_old_says_so_when_it_matters(bare):
+@pytest.mark.parametrize("file", ["evoformer.py", "evoformer/__init__.py"])
+@pytest.mark.parametrize("place", ["beside the script", "PYTHONPATH"])
+@pytest.mark.parametrize("first", ["", "import boltz.model.trunk"])
+def test_a_project_keeps_an_evoformer_of_its_own(python, file, place, first):
+    project = python.folder / "project"
+    script = "project/train.py" if place == "beside the script" else "train.py"
+    write(python.site_packages, HOLLOW_MODEL)
+    write(project, {file: "print('imported')\nclass Stack: ..."})
+    program = f"print('started')\n{first}\nfrom evoformer import Stack\nimport boltz.model"
+    write(python.folder, {script: program})
+    paths = python.variables.get("PYTHONPATH", "").split(os.pathsep)
+    if place == "PYTHONPATH":
+        paths.insert(0, str(project))
+    variables = {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    result = python.start(script, EVOFORMER_REPLACE="layers,deepspeed,cuequivariance", **variables)
+    assert result.stdout == "started\nimported\n"
+    said = f"evoformer: nothing is replaced while {project / file} has our package's name."
+    assert result.stderr == (f"{said} Rename it.\n" if first else "")
+
+
+def test_a_projects_folder_of_that_name_is_shared_with_the_start_up_folder(bare):
+    package = bare.copy_package(bare.folder / "elsewhere")
+    write(bare.folder, {"evoformer/stack.py": "print('its own')"})
+    result = bare.run("import evoformer.stack" + WHOSE_OP, PYTHONPATH=str(package / "_startup"))
+    assert result.stdout == "its own\n" + OURS
+
+
+def test_a_pythons_own_install_comes_before_the_start_up_folders(bare):
+    own, central = bare.install(), bare.copy_package(bare.folder / "central")
+    code = "import evoformer; print(*evoformer.__path__)"
+    assert bare.run(code, PYTHONPATH=str(central / "_startup")).stdout == f"{own}\n"
+    (bare.site_packages / "evoformer.pth").unlink()
+    assert bare.run(code, PYTHONPATH=str(central / "_startup")).stdout == f"{own}\n"
+
+
+@pytest.mark.parametrize(
+    ("code", "lines"),
+    [
+        ("import json", 0),
+        ("import importlib.util; importlib.util.find_spec('deepspeed')", 0),
+        ("try: import deepspeed.ops.deepspeed4science\nexcept ImportError: pass", 1),
+        ("import boltz.model.trunk, boltz.model.heads", 1),
+    ],
+)
+def test_a_python_that_is_too_old_says_so_when_it_matters(bare, code, lines):
+    write(bare.site_packages, HOLLOW_MODEL | {"boltz/model/heads.py": ""})
     hook = bare.expose() / "_startup/sitecustomize.py"
     hook.write_text("import sys; sys.hexversion = 0x030900F0\n" + hook.read_text())
-    assert bare.run("import json").stderr == ""
-    assert "Use Python 3.10" in bare.run(WHOSE_OP, status=1).stderr
+    said = bare.run(code, "layers,deepspeed").stderr
+    assert said.count("Use Python 3.10") == len(said.splitlines()) == lines
+
+
+@pytest.mark.parametrize("name", ["_startup/sitecustomize.py", "compat/__init__.py"])
+def test_what_an_old_python_runs_has_its_syntax(name):
+    assert ast.parse((PACKAGE / name).read_text(), feature_version=(3, 7)).body
 
 
 def test_the_status_says_what_is_replaced(python):
