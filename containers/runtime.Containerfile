@@ -15,7 +15,7 @@ ARG OFFLINE=0
 RUN --mount=type=bind,target=/wheels \
     if [ "$(uname -m)" = aarch64 ]; then set -- --extra-index-url=https://download.pytorch.org/whl/cu128; else set --; fi \
     && PIP_NO_INDEX="${OFFLINE}" python -m pip install --no-cache-dir --find-links /wheels "$@" "${TORCH}" \
-    && python -m pip install --no-cache-dir --no-index --find-links /wheels evoformer==0.1.0 \
+    && python -m pip install --no-cache-dir --no-index --find-links /wheels evoformer==0.2.0 \
     && python -c "from evoformer import attention" \
     && evoformer targets "${GPUS}" \
     && python -c "import sys, torch; sys.exit(0 if torch.version.cuda else 'torch ' + torch.__version__ + ' has no CUDA. Name a CUDA build in TORCH, or put its wheels beside the release.')"

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     )
     from evoformer.compat.models.install import accelerate
 
-__version__ = "0.1.0"  # the one source: hatchling and ci/release read it here
+__version__ = "0.2.0"  # the one source: hatchling and ci/release read it here
 __all__ = [
     "DS4Sci_EvoformerAttention",
     "accelerate",

@@ -29,6 +29,12 @@ class Op:
     units: Callable[[Family], Iterable[UnitSource]]
     # By family: what even the oldest stored modules hold of this op.
     first_release: Mapping[str, Contents] = field(default_factory=dict)
+    # Those of any other entry points that its host code defines with EVO_DEFINE_OP.
+    other_problems: tuple[type[OpProblem], ...] = ()
+
+    @property
+    def problems(self) -> tuple[type[OpProblem], ...]:
+        return self.problem, *self.other_problems
 
     @property
     def name(self) -> str:

@@ -1,9 +1,12 @@
 """Lists the ops. All code outside their folders learns of them here. Free of torch."""
 
+import functools
 import importlib
+import json
 from dataclasses import replace
+from pathlib import Path
 
-from evoformer._ops.op import Op, UnitSource
+from evoformer._ops.op import Contents, Op, UnitSource
 from evoformer.archs.families import FAMILIES, Family
 
 # Each is a folder beside this file, whose __init__.py defines OP.
@@ -11,6 +14,9 @@ _NAMES = [
     "attention",
     "pair_layers",
 ]
+
+# A file for each earlier version, from ci/bump. Its rows are a unit, its families and its kernels.
+RELEASED = Path(__file__).with_name("released")
 
 _OPS = tuple(importlib.import_module(f"evoformer._ops.{name}").OP for name in _NAMES)
 
@@ -35,5 +41,13 @@ def _units(family: Family) -> list[UnitSource]:
 # By family: the files of a module.
 UNITS = {name: _units(family) for name, family in FAMILIES.items()}
 
-# The files of this package that decide UNITS.
-DEFINING_FILES = ("archs/families.py", "_ops/registry.py", *(f"_ops/{n}/units.py" for n in _NAMES))
+
+def kernels_of_release(version: str, family: str) -> Contents:
+    """What an earlier version's modules hold. Empty for a version that we do not know."""
+    rows = _released().get(version, ())
+    return {unit: frozenset(kernels) for unit, families, kernels in rows if family in families}
+
+
+@functools.cache
+def _released() -> dict[str, list[tuple[str, list[str], list[str]]]]:
+    return {path.stem: json.loads(path.read_bytes()) for path in RELEASED.glob("*.json")}

@@ -10,6 +10,7 @@ from evoformer.build import publish
 from evoformer.build.sources import Sources
 from evoformer.errors import BuildError, InstallationError
 from evoformer.runtime.manifest import Manifest, Module, load_manifest, read_unit
+from evoformer.runtime.version import VERSION
 
 
 def merge(
@@ -17,7 +18,7 @@ def merge(
 ) -> Manifest:
     """Writes the modules of `folders` to `out`. It has no launcher, so it serves every CPU type."""
     modules, files = collect(folders, requested, sources)
-    manifest = Manifest(out, sources.abi_hash, sources.source_hash, None, tuple(modules))
+    manifest = Manifest(out, sources.abi_hash, sources.source_hash, None, tuple(modules), VERSION)
     publish.publish(manifest, files)
     return manifest
 

@@ -14,6 +14,7 @@ from evoformer.build.sources import Sources
 from evoformer.errors import BuildError
 from evoformer.runtime.coverage import format_coverage, select_each
 from evoformer.runtime.manifest import LAUNCHER_NAME, Manifest, Module, hash_launcher
+from evoformer.runtime.version import VERSION
 
 
 def build_native(archs: str | None, source_tree: Path, out: Path, build_dir: Path) -> Manifest:
@@ -69,9 +70,8 @@ def _assemble(
         with _exclusive(build_dir):
             modules, files = make(sources)
             files[LAUNCHER_NAME] = launcher = readback.read_launcher(sources, build_dir)
-            manifest = Manifest(
-                out, sources.abi_hash, sources.source_hash, hash_launcher(launcher), tuple(modules)
-            )
+            hashes = sources.abi_hash, sources.source_hash, hash_launcher(launcher)
+            manifest = Manifest(out, *hashes, tuple(modules), VERSION)
             publish.publish(manifest, files)
     except OSError as error:
         raise BuildError(

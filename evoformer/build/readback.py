@@ -55,7 +55,8 @@ def read_launcher(sources: Sources, build_dir: Path) -> bytes:
     declared = re.findall(
         r"^EVO_API [^(]*?(\w+)\(", sources.files[options.ABI_HEADER].decode(), re.M
     )
-    declared += [f"evo_{function}_{op.name}" for op in ops() for function in ("plan", "facts")]
+    problems = [problem for op in ops() for problem in op.problems]
+    declared += [f"evo_{verb}_{problem.op}" for problem in problems for verb in ("plan", "facts")]
     try:
         exported = {symbol.name for symbol in Elf(image).symbols(dynamic=True) if symbol.section}
         if missing := sorted(set(declared) - exported):

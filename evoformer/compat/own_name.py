@@ -66,4 +66,4 @@ class _Loader:
         folder = find_without_hook(NAME)
         if folder and not folder.origin:
             places = folder.submodule_search_locations or ()
-            _package.__path__.extend(set(places) - set(_package.__path__))  # type: ignore[attr-defined]
+            _package.__path__.extend(set(places) - set(_package.__path__))

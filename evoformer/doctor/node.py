@@ -1,6 +1,5 @@
 """Examines a node: the install, the driver, torch, then each GPU. A fault becomes a problem."""
 
-import importlib.metadata
 import os
 import platform
 import time
@@ -19,6 +18,7 @@ from evoformer.runtime import devices
 from evoformer.runtime.launcher import Launcher
 from evoformer.runtime.manifest import Module, NotAFileError, load_manifest, native_dir
 from evoformer.runtime.selector import select
+from evoformer.runtime.version import VERSION
 
 _SUSPECT_THE_GPU = (
     "Do not use evoformer on this GPU. If other GPUs of its kind pass, check this one with "
@@ -28,7 +28,7 @@ _SUSPECT_THE_GPU = (
 
 def examine(announce: Callable[[str], None]) -> NodeReport:
     """`announce` is told of anything that will take long."""
-    node = NodeReport(platform.node(), _own_version(), os.environ.get("SLURMD_NODENAME") or None)
+    node = NodeReport(platform.node(), VERSION, os.environ.get("SLURMD_NODENAME") or None)
     _find_gpus(node)
     _find_torch(node)
     _find_replacements(node)
@@ -53,13 +53,6 @@ def installed_torch() -> torch_builds.TorchBuild:
     # torch.cuda.get_arch_list() is empty in the very case of interest, where CUDA cannot start.
     targets = torch._C._cuda_getArchFlags() if torch.version.cuda else None
     return torch_builds.parse_build(str(torch.__version__), torch.version.cuda, targets or "")
-
-
-def _own_version() -> str | None:
-    try:
-        return importlib.metadata.version("evoformer")
-    except importlib.metadata.PackageNotFoundError:
-        return None
 
 
 def _find_gpus(node: NodeReport) -> None:

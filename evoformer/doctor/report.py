@@ -36,7 +36,7 @@ class GpuReport:
 @dataclass
 class NodeReport:
     host: str
-    version: str | None
+    version: str
     slurm_name: str | None = None  # which need not be the host's
     driver: Version | None = None
     torch: TorchBuild | None = None
@@ -111,7 +111,7 @@ def _node_facts(node: NodeReport) -> dict[str, str]:
     """The report's head: one line for each fact about the node as a whole."""
     return {
         "Host": node.host,
-        "evoformer": node.version or "not installed; run from a source tree",
+        "evoformer": node.version,
         "Driver": f"for CUDA {node.driver}" if node.driver else "unknown",
         "torch": _torch_text(node.torch) if node.torch else "cannot be imported",
         "Replaces": f"\n{'':11}".join(node.replaces.values()) or "nothing",

@@ -58,6 +58,7 @@ class Manifest:
     source_hash: str
     launcher_hash: LauncherHash | None  # None where only modules were built
     modules: tuple[Module, ...]
+    version: str | None = None  # of the evoformer that built it. 0.1.0 wrote none
 
     @property
     def launcher(self) -> Path | None:
@@ -105,6 +106,7 @@ def write_manifest(manifest: Manifest) -> None:
     modules = sorted(manifest.modules, key=lambda module: Target.from_name(module.target))
     document = {
         "format": FORMAT,
+        "version": manifest.version,
         "abi_hash": manifest.abi_hash,
         "source_hash": manifest.source_hash,
         "launcher": launcher,
@@ -163,12 +165,15 @@ def _decode(path: Path, document: dict[str, Any]) -> Manifest:
         hashes = LauncherHash(launcher["code_sha256"], launcher.get("loaded_sha256"))
     if not isinstance(document["abi_hash"], str):
         raise TypeError("abi_hash is not a string")
+    if not isinstance(document.get("version"), str | None):
+        raise TypeError("version is not a string")
     return Manifest(
         directory=path.parent,
         abi_hash=document["abi_hash"],
         source_hash=document["source_hash"],
         launcher_hash=hashes,
         modules=tuple(map(_decode_module, document["modules"])),
+        version=document.get("version"),
     )
 
 

@@ -7,11 +7,13 @@ from dataclasses import replace
 
 import pytest
 
+from evoformer import __version__
 from evoformer._ops import registry
 from evoformer.build.pipeline import build_native
+from evoformer.runtime.manifest import load_manifest, write_manifest
 from tests.audit.made_up import cubin, ptx, wheel
 from tests.audit.outcome import Outcome
-from tests.build.tiny_tree import copy_table_of_units, write_tiny_tree
+from tests.build.tiny_tree import write_tiny_tree
 
 pytestmark = pytest.mark.slow
 
@@ -126,16 +128,15 @@ def test_no_gpu_is_covered_without_the_manifest_or_the_launcher(native, check, n
     assert outcome.finding("damaged")["message"].startswith(name)
 
 
-@pytest.mark.parametrize("name", registry.DEFINING_FILES)
-def test_another_version_is_not_held_to_this_versions_kernels(native, check, monkeypatch, name):
+@pytest.mark.parametrize(("version", "status"), [(__version__, 1), ("99.0.0", 0), (None, 0)])
+def test_only_this_version_is_held_to_its_kernels(native, check, monkeypatch, version, status):
     staging, *others = registry.UNITS["sm70"]
     grown = replace(staging, kernels=(*staging.kernels, "evoformer_added"))
     monkeypatch.setitem(registry.UNITS, "sm70", [grown, *others])
-    copy_table_of_units(native.parent)
-    assert check().status == 1
-    with open(native.parent / name, "a") as file:
-        file.write("# another release\n")
-    assert check().status == 0
+    manifest = load_manifest(native)
+    assert manifest.version == __version__
+    write_manifest(replace(manifest, version=version))
+    assert check().status == status
 
 
 def test_a_folder_from_the_build_command(built):

@@ -1,12 +1,10 @@
 """A csrc/ that keeps the builder's contract and compiles in a moment."""
 
-import shutil
 from pathlib import Path
 
-from evoformer._ops.registry import DEFINING_FILES, ops
+from evoformer._ops.registry import ops
 from evoformer.archs.families import FAMILIES
 from evoformer.build.pipeline import build_native
-from evoformer.runtime.manifest import packaged_native_dir
 
 _UNIT = """\
 #pragma once
@@ -61,7 +59,9 @@ EVO_API int evo_facts_attention() { return 0; }
 def _hollow(op):
     """The files of any other op, with each kernel that one of its units should hold."""
     entries = (
-        f"EVO_API int evo_{kind}_{op.name}() {{ return 0; }}\n" for kind in ("plan", "facts")
+        f"EVO_API int evo_{kind}_{problem.op}() {{ return 0; }}\n"
+        for problem in op.problems
+        for kind in ("plan", "facts")
     )
     files = {f"ops/{op.name}/host/op.cpp": '#include "include/evoformer.h"\n' + "".join(entries)}
     units = dict.fromkeys(unit for family in FAMILIES.values() for unit in op.units(family))
@@ -95,13 +95,6 @@ def edit(tree, name, old, new):
     path = tree / "csrc" / name
     assert old in path.read_text()
     path.write_text(path.read_text().replace(old, new))
-
-
-def copy_table_of_units(package):
-    """Makes the folder `package` pass for this version of evoformer."""
-    for name in DEFINING_FILES:
-        (package / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(packaged_native_dir().parent / name, package / name)
 
 
 def contents(folder):

@@ -7,11 +7,11 @@ import sys
 
 import pytest
 
+from evoformer import __version__
 from evoformer._binary.elf import Elf
 from evoformer.cli import main
 from tests.audit.made_up import wheel
 from tests.audit.outcome import Outcome
-from tests.build.tiny_tree import copy_table_of_units
 from tests.released import stored
 from tests.standin.compiler import ROOT
 
@@ -109,7 +109,7 @@ def test_a_unit_added_since_is_asked_only_of_this_version(native, verdicts, monk
     """The stored modules are from before the pair layers."""
     assert [status for status, _ in verdicts()] == [0, 0]
 
-    copy_table_of_units(native.parent)
+    edit_manifest(native, lambda document: document.update(version=__version__))
     monkeypatch.setattr("evoformer.audit.contents.packaged_native_dir", lambda: native)
     findings = [found for found in Outcome(native.parent).findings if found["rule"] == "damaged"]
     assert any(found["message"].startswith("sm_70: it lacks pair_layers") for found in findings)

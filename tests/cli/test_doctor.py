@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from evoformer._ops.attention import passes, self_check
-from evoformer._ops.registry import UNITS
+from evoformer._ops.registry import UNITS, ops
 from evoformer.archs.gpus import Version
 from evoformer.cli import main
 from evoformer.doctor import checks, node, torch_builds
@@ -70,8 +70,7 @@ def test_a_sound_node_runs_both_passes_in_each_dtype(use_torch, doctor):
     assert [check["dtype"] for check in gpu["checks"]] == ["float16", "bfloat16", "float32", "tf32"]
     assert all(0 < check["error"] < check["limit"] for check in gpu["checks"])
     assert [check["op"] for check in gpu["op_checks"]] == ["attention"] * 4 + ["pair_layers"] * 4
-    units = [unit for unit in UNITS["sm80"] if not unit.name.endswith(("_c64", "_c256"))]
-    assert {k for unit in units for k in unit.kernels if "pair_layers" in k} <= launched
+    assert {k for unit in UNITS["sm80"] for k in unit.kernels if "pair_layers" in k} <= launched
     for element in "f16", "bf16", "f32", "tf32":
         for step in "forward", "backward_keys":
             assert f"evoformer_{step}_{element}_d32" in launched
@@ -103,6 +102,7 @@ def test_one_wrong_element_is_found(use_torch, doctor, monkeypatch, index, name,
         return gradients
 
     monkeypatch.setattr(passes, "backward", spoil)
+    monkeypatch.setattr(node, "ops", lambda: ops()[:1])  # the layers take long to emulate
     with emulated("sm80"):
         report = doctor()
     assert [check["ok"] for check in report["gpus"][0]["checks"]] == [True, False, True, True]

@@ -37,7 +37,7 @@ def collect(folder):
         mock.patch.object(node, "installed_torch", lambda: build),
         mock.patch.multiple(checks, run_torch_kernel=mock.DEFAULT, check_dtype=_passing_check),
         mock.patch("platform.node", lambda: "node01"),
-        mock.patch("importlib.metadata.version", lambda name: "0.1.0"),
+        mock.patch.object(node, "VERSION", "0.1.0"),
     ):
         return found | {"doctor": _ask("doctor", modules)}
 

@@ -9,7 +9,6 @@ import subprocess
 import pytest
 
 from evoformer._ops.attention.abi import Problem
-from evoformer._ops.pair_layers.fused import abi as fused
 from evoformer._ops.registry import ops
 from evoformer.archs.families import Feature
 from evoformer.errors import InstallationError
@@ -22,8 +21,7 @@ from tests.standin.machine import TARGETS, install, launcher_library
 HEADER = CSRC / "include" / "evoformer.h"
 
 STRUCTURES = {f"evo_{kind.__name__.lower()}": kind for kind in (*abi.STRUCTURES, abi.Fact)}
-PROBLEMS = {f"evo::{op.name}::Problem": op.problem for op in ops()}
-PROBLEMS["evo::fused_layers::Problem"] = fused.Problem
+PROBLEMS = {f"evo::{problem.op}::Problem": problem for op in ops() for problem in op.problems}
 
 
 def evaluate_in_c(expressions):
@@ -48,6 +46,13 @@ def test_sizes_offsets_and_kinds_of_fields(name):
         is_float = f"__builtin_classify_type({name}().{field}) == __builtin_classify_type(1.0f)"
         expected[is_float] = kind is ctypes.c_float
     assert evaluate_in_c(list(expected)) == expected
+
+
+def test_every_entry_point_is_in_the_registry():
+    """Otherwise the build would not look for it in the launcher."""
+    sources = "".join(path.read_text() for path in CSRC.glob("ops/**/*.cpp"))
+    defined = re.findall(r"^EVO_DEFINE_OP\((\w+)\)", sources, re.M)
+    assert sorted(defined) == sorted(problem.op for problem in PROBLEMS.values())
 
 
 def test_every_structure_is_mirrored():

@@ -9,6 +9,7 @@ kernels, and cpu in plain PyTorch. abi, units and plan are free of torch.
 
 from evoformer._ops.op import Op
 from evoformer._ops.pair_layers.abi import Problem
+from evoformer._ops.pair_layers.fused.abi import Problem as FusedProblem
 from evoformer._ops.pair_layers.units import units_of
 
-OP = Op(Problem, units_of)
+OP = Op(Problem, units_of, other_problems=(FusedProblem,))

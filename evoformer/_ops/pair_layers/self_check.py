@@ -12,14 +12,13 @@ from evoformer._ops.pair_layers.layer import Layer
 from evoformer._ops.pair_layers.multiplication import MULTIPLICATION
 from evoformer._ops.pair_layers.self_attention import SELF_ATTENTION
 from evoformer._ops.pair_layers.transition import TRANSITION
+from evoformer._ops.pair_layers.units import FUSED_CHANNELS, FUSED_TF32_CHANNELS
 from evoformer._torch import precision
 from evoformer._torch.trial import Trial
 
 # The side needs padding, and the channels fill only part of a norm's threads.
 _SIDE = 21
 _SIZES = {"C": 72, "hidden": 40, "2·hidden": 80, "H": 2, "H·D": 64, "width": 144}
-# These take the fused kernels, where a module has them.
-_FUSED_SIZES = {"C": 128, "hidden": 128, "2·hidden": 256, "H": 2, "H·D": 128, "width": 512}
 
 
 def trials(dtype: torch.dtype, is_brief: bool) -> Iterator[Trial]:
@@ -29,9 +28,19 @@ def trials(dtype: torch.dtype, is_brief: bool) -> Iterator[Trial]:
     if dtype is not torch.float32:
         # Under autocast, 16-bit products around a float32 x have kernels of their own.
         yield from _each_layer(dtype, True, _SIZES)
-        yield from _each_layer(dtype, True, _FUSED_SIZES)
+        for channels in FUSED_CHANNELS:
+            yield from _each_layer(dtype, True, _fused_sizes(channels))
     elif precision.flags(dtype):
-        yield from map(Trial.without_gradients, _each_layer(dtype, False, _FUSED_SIZES))
+        for channels in FUSED_TF32_CHANNELS:
+            yield from map(
+                Trial.without_gradients, _each_layer(dtype, False, _fused_sizes(channels))
+            )
+
+
+def _fused_sizes(channels: int) -> dict[str, int]:
+    """These take the fused kernels, where a module has them. Each width has a unit of its own."""
+    sizes = dict.fromkeys(("C", "hidden", "H·D"), channels)
+    return sizes | {"2·hidden": 2 * channels, "H": channels // 64, "width": 4 * channels}
 
 
 def _each_layer(dtype: torch.dtype, is_mixed: bool, sizes: dict[str, int]) -> Iterator[Trial]:

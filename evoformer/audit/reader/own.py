@@ -24,14 +24,17 @@ from evoformer.runtime.manifest import (
     MANIFEST_NAME,
     Manifest,
     Module,
-    packaged_native_dir,
     parse_manifest,
 )
+from evoformer.runtime.version import VERSION
 
 _INSTALLED_AT = "/evoformer/_native"
 _NOT_A_FILE = "it is not a regular file"
 _SIGNATURE = b'"abi_hash"'  # the first key of a manifest; other programs use the same file name
 _SIGNATURE_WITHIN = 4096
+# Two releases were called 0.1.0, and their manifests name no version. This is the second's
+# `source_hash`. The first had one op alone.
+_LAST_OF_0_1_0 = "00b0d5287d38b32f633e1519eb198728f540db55ccc1650c89946f9f390fff0b"
 _PLATFORM_TAG = re.compile(rb"^Tag: \S*linux(?:_\d+_\d+|\d*)_(\w+)", re.MULTILINE)
 
 
@@ -69,9 +72,8 @@ class OwnFolder:
         if manifest:
             for fault in contents.manifest_faults(manifest, self._read_launcher(manifest)):
                 self._damage[None].append(f"{MANIFEST_NAME}: {fault}")
-            is_this_version = self._is_this_version()
             for module in manifest.modules:
-                self._read_module(module, is_this_version)
+                self._read_module(module, _version_of(manifest))
         own = OwnModules(manifest, dict(self._damage))
         return Binary(self._path, package, list(self._units.values()), own=own)
 
@@ -118,23 +120,8 @@ class OwnFolder:
                     return tag[1].decode()
         return os.uname().machine
 
-    def _is_this_version(self) -> bool:
-        """Whether the package around the modules has our own table of kernels."""
-        return all(map(self._has_our_file, registry.DEFINING_FILES))
-
-    def _has_our_file(self, name: str) -> bool:
-        opener = self._files.get(posixpath.join(posixpath.dirname(self._path), name))
-        if not opener:
-            return False
-        ours = (packaged_native_dir().parent / name).read_bytes()
-        try:
-            with opener() as theirs:
-                return theirs.head(len(ours) + 1) == ours
-        except Unreadable:
-            return False
-
-    def _read_module(self, module: Module, is_this_version: bool) -> None:
-        if lack := contents.module_fault(module, is_this_version):
+    def _read_module(self, module: Module, version: str) -> None:
+        if lack := contents.module_fault(module, version == VERSION) or _lack(module, version):
             self._damage[module.target].append(f"{module.target}: {lack}")
         target = Target.from_name(module.target)
         for name, unit in module.units.items():
@@ -148,6 +135,20 @@ class OwnFolder:
                     raise Unreadable("its hash is not the manifest's")
             except Unreadable as fault:
                 self._damage[module.target].append(f"{unit.file}: {fault}")
+
+
+def _version_of(manifest: Manifest) -> str:
+    """Empty for a manifest that is held only to what the first release had."""
+    return manifest.version or ("0.1.0" if manifest.source_hash == _LAST_OF_0_1_0 else "")
+
+
+def _lack(module: Module, version: str) -> str | None:
+    for unit, kernels in registry.kernels_of_release(version, module.family).items():
+        if unit not in module.units:
+            return f"it lacks {unit}"
+        if absent := sorted(kernels - module.units[unit].kernels.keys()):
+            return f"it lacks {', '.join(absent)}"
+    return None
 
 
 def _check_image(image: Image, module: Module, kernels: set[str]) -> None:

@@ -1,20 +1,21 @@
 import os
 
-from spack.package import *
 from spack_repo.builtin.build_systems.cuda import CudaPackage
 from spack_repo.builtin.build_systems.python import PythonPackage
+
+from spack.package import *
 
 
 class PyEvoformer(PythonPackage, CudaPackage):
     """Fused Evoformer attention for every NVIDIA GPU in a mixed cluster."""
 
     # Each release sets the sdist's location and checksum.
-    url = f"file://{os.getcwd()}/evoformer-0.1.0.tar.gz"
+    url = f"file://{os.getcwd()}/evoformer-0.2.0.tar.gz"
     manual_download = True
 
     license("Apache-2.0")
 
-    version("0.1.0")
+    version("0.2.0")
 
     variant("cuda", default=True, description="Build with CUDA")
 
