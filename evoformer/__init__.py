@@ -29,11 +29,22 @@ def __getattr__(name: str) -> object:
     """Imports torch only when an op is named, so that the build and the commands need none."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if name == "accelerate":
-        from evoformer.compat.models.install import accelerate
+    try:
+        if name == "accelerate":
+            from evoformer.compat.models.install import accelerate
 
-        return accelerate
-    from evoformer._ops import api
+            return accelerate
+        from evoformer._ops import api
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        import sys
+
+        raise ModuleNotFoundError(
+            f"evoformer.{name} needs torch 2.1 or later, and {sys.executable} has none. "
+            "Activate your model's environment, or run `pip install torch`.",
+            name="torch",
+        ) from None
 
     globals().update({op: getattr(api, op) for op in __all__ if op != "accelerate"})
     return globals()[name]

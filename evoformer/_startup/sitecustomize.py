@@ -1,4 +1,4 @@
-"""Starts the import hook where evoformer.pth is not read: put this folder on PYTHONPATH.
+"""Gives any Python this evoformer and its import hook: put this folder on PYTHONPATH.
 
 Every Python 3 that a job starts runs this file, however old and whether or not it has
 evoformer, so it keeps to old syntax and the folder holds nothing else.
@@ -9,9 +9,28 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
     from typing import Any
 
 _FOLDER = os.path.dirname(os.path.realpath(__file__))
+_HOME = os.path.dirname(os.path.dirname(_FOLDER))  # its other packages stay out of sight
+_IS_TOO_OLD = sys.hexversion < 0x030A0000
+_CURE = "Use Python 3.10 or later."
+
+
+class _LastResort:
+    """Finds our package for a Python that has no other of its name."""
+
+    def find_spec(
+        self, name: str, path: object = None, target: object = None
+    ) -> "ModuleSpec | None":
+        if name != "evoformer":
+            return None
+        if _IS_TOO_OLD:
+            raise ImportError("evoformer cannot run in " + _python() + ". " + _CURE)
+        from importlib.machinery import PathFinder
+
+        return PathFinder.find_spec(name, [_HOME])
 
 
 class _TooOld:
@@ -33,10 +52,15 @@ class _TooOld:
     def _speak(self) -> None:
         if not self._has_spoken:
             self._has_spoken = True
-            sys.stderr.write(
-                "evoformer: nothing is replaced in Python " + sys.version.split()[0] + ". "
-                "Use Python 3.10 or later.\n"
-            )
+            sys.stderr.write("evoformer: nothing is replaced in " + _python() + ". " + _CURE + "\n")
+
+
+def offer_package() -> None:
+    sys.meta_path.append(_LastResort())
+
+
+def _python() -> str:
+    return "Python " + sys.version.split()[0]
 
 
 def _read_compat() -> "dict[str, Any]":
@@ -50,12 +74,12 @@ def _read_compat() -> "dict[str, Any]":
 
 
 def _activate() -> None:
-    if sys.hexversion < 0x030A0000:
+    if _IS_TOO_OLD:
         if sys.hexversion >= 0x03070000:  # no model that we know runs on an older one
             sys.meta_path.insert(0, _TooOld())
         return
     # A Python's own evoformer comes before ours, but a program's own evoformer.py is neither.
-    homes = [*sys.path, os.path.dirname(os.path.dirname(_FOLDER))]
+    homes = [*sys.path, _HOME]
     hook = os.path.join("evoformer", "compat", "hook.py")
     sys.path.insert(0, next(home for home in homes if os.path.isfile(os.path.join(home, hook))))
     try:
@@ -86,6 +110,7 @@ def _is_this_folder(entry: str) -> bool:
 
 if __name__ == "sitecustomize":
     try:
+        offer_package()
         if os.environ.get("EVOFORMER_REPLACE"):
             _activate()
     finally:

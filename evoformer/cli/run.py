@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib.util
 import itertools
 import os
 import re
@@ -9,6 +10,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from importlib.machinery import PathFinder
 from typing import NoReturn
 
 from evoformer import compat
@@ -37,7 +39,7 @@ def run(arguments: argparse.Namespace) -> NoReturn:
     words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
     if not words:
         raise EvoformerError("no program was given. Name one, as in `evoformer run train.py`.")
-    command = [sys.executable, "-m", *words] if arguments.is_module else _resolve(*words)
+    command = [_python(), "-m", *words] if arguments.is_module else _resolve(*words)
     environment = {
         **os.environ,
         compat.VARIABLE: ",".join(compat.requested_libraries() or compat.LIBRARIES),
@@ -82,9 +84,30 @@ def _warn_if_isolated(command: list[str], environment: dict[str, str]) -> None:
             )
 
 
+def _python() -> str:
+    """The first on PATH, unless ours is plainly a model's and the user has chosen no other."""
+    if os.path.basename(sys.argv[0]) == "__main__.py":  # `python -m evoformer` names its Python
+        is_ours = importlib.util.find_spec("torch") is not None
+    else:
+        # conda's base is active in many a shell whose user never asked for it.
+        conda = os.environ.get("CONDA_PREFIX") and os.environ.get("CONDA_DEFAULT_ENV") != "base"
+        # A torch on PYTHONPATH comes from a module, which has a Python of its own.
+        lent = {
+            os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep)
+        }
+        has_torch = PathFinder.find_spec("torch", [path for path in sys.path if path not in lent])
+        is_ours = bool(has_torch) and not (conda or os.environ.get("VIRTUAL_ENV"))
+    found = (
+        shutil.which(name, path=folder)
+        for folder in os.get_exec_path()
+        for name in ("python", "python3")
+    )
+    return sys.executable if is_ours else next(filter(None, found), sys.executable)
+
+
 def _resolve(program: str, *arguments: str) -> list[str]:
     if program.endswith(".py") and os.path.isfile(program):
-        return [sys.executable, program, *arguments]
+        return [_python(), program, *arguments]
     # The second serves an environment that was not activated.
     found = shutil.which(program) or shutil.which(program, path=os.path.dirname(sys.executable))
     if found:

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import sys
 import time
 from collections.abc import Callable
 
@@ -12,7 +13,7 @@ from evoformer.archs.targets import Target
 from evoformer.audit.contents import verify_module
 from evoformer.compat import status
 from evoformer.doctor import torch_builds
-from evoformer.doctor.report import GpuReport, NodeReport
+from evoformer.doctor.report import GpuReport, NodeReport, Python
 from evoformer.errors import DriverError, EvoformerError
 from evoformer.runtime import devices
 from evoformer.runtime.launcher import Launcher
@@ -28,8 +29,8 @@ _SUSPECT_THE_GPU = (
 
 def examine(announce: Callable[[str], None]) -> NodeReport:
     """`announce` is told of anything that will take long."""
-    node = NodeReport(platform.node(), VERSION, os.environ.get("SLURMD_NODENAME") or None)
-    _find_gpus(node)
+    node = _with_gpus()
+    node.python = Python(sys.executable, platform.python_version())
     _find_torch(node)
     _find_replacements(node)
     for gpu in node.gpus:
@@ -46,6 +47,13 @@ def examine(announce: Callable[[str], None]) -> NodeReport:
     return node
 
 
+def without_python(problem: str) -> NodeReport:
+    """For a node on which the Python that was to be checked cannot run the doctor."""
+    node = _with_gpus()
+    node.problems.insert(0, problem)
+    return node
+
+
 def installed_torch() -> torch_builds.TorchBuild:
     """Raises whatever importing torch raises."""
     import torch
@@ -53,6 +61,12 @@ def installed_torch() -> torch_builds.TorchBuild:
     # torch.cuda.get_arch_list() is empty in the very case of interest, where CUDA cannot start.
     targets = torch._C._cuda_getArchFlags() if torch.version.cuda else None
     return torch_builds.parse_build(str(torch.__version__), torch.version.cuda, targets or "")
+
+
+def _with_gpus() -> NodeReport:
+    node = NodeReport(platform.node(), VERSION, os.environ.get("SLURMD_NODENAME") or None)
+    _find_gpus(node)
+    return node
 
 
 def _find_gpus(node: NodeReport) -> None:
@@ -88,6 +102,8 @@ def _find_torch(node: NodeReport) -> None:
         node.torch = installed_torch()
     except Exception as error:  # a broken install can raise anything
         cure = _torch_cure(node, node.driver) if node.driver and node.gpus else "Install torch."
+        if isinstance(error, ModuleNotFoundError) and error.name == "torch":
+            cure = f"To check a model's environment, name it with --python. Otherwise: {cure}"
         node.problems.append(f"torch cannot be imported ({_summary(error)}). {cure}")
 
 

@@ -1,7 +1,7 @@
 """What the doctor found on a node, as JSON and as text."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from evoformer.archs.gpus import Version
@@ -33,12 +33,19 @@ class GpuReport:
     ok: bool = False  # until every check has run and passed
 
 
+@dataclass(frozen=True)
+class Python:
+    path: str
+    version: str
+
+
 @dataclass
 class NodeReport:
     host: str
     version: str
     slurm_name: str | None = None  # which need not be the host's
     driver: Version | None = None
+    python: Python | None = None  # None if the one that was named could not run the doctor
     torch: TorchBuild | None = None
     gpus: list[GpuReport] = field(default_factory=list)
     replaces: dict[str, str] = field(default_factory=dict)  # by library
@@ -56,6 +63,7 @@ def as_json(node: NodeReport) -> dict[str, Any]:
         "ok": node.ok,
         "version": node.version,
         "driver": str(node.driver) if node.driver else None,
+        "python": asdict(node.python) if node.python else None,
         "torch": torch_json(node.torch) if node.torch else None,
         "gpus": [_gpu_json(gpu) for gpu in node.gpus],
         "replaces": node.replaces,
@@ -109,10 +117,15 @@ def as_text(node: NodeReport) -> str:
 
 def _node_facts(node: NodeReport) -> dict[str, str]:
     """The report's head: one line for each fact about the node as a whole."""
-    return {
+    facts = {
         "Host": node.host,
         "evoformer": node.version,
         "Driver": f"for CUDA {node.driver}" if node.driver else "unknown",
+    }
+    if not node.python:
+        return facts
+    return facts | {
+        "Python": f"{node.python.version}, {node.python.path}",
         "torch": _torch_text(node.torch) if node.torch else "cannot be imported",
         "Replaces": f"\n{'':11}".join(node.replaces.values()) or "nothing",
     }

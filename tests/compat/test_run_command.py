@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.compat.conftest import CALL, HOLLOW_MODEL, PACKAGE, write
+from tests.compat.conftest import CALL, HOLLOW_MODEL, PACKAGE, Environment, write
 
 PROGRAM = """
 import json, os, sys
@@ -64,6 +64,38 @@ def test_a_run_that_served_nothing_ends_by_saying_so(run, bare, words, code, lin
     said = run(*words).stderr
     assert said.count("evoformer: served no call. The program") == lines
     assert not lines or "boltz, boltzgen" in said.splitlines()[-1]
+
+
+@pytest.mark.parametrize("words", ["job.py", "-m job"])
+@pytest.mark.parametrize(
+    ("command", "our_torch", "active", "expected"),
+    [
+        ("evoformer", None, {"CONDA_PREFIX": "/envs/boltz"}, "theirs"),
+        ("evoformer", None, {}, "theirs"),
+        ("-m", None, {}, "theirs"),
+        ("evoformer", "installed", {"CONDA_PREFIX": "/envs/boltz"}, "theirs"),
+        ("evoformer", "installed", {"VIRTUAL_ENV": "/envs/boltz"}, "theirs"),
+        ("evoformer", "a module's", {}, "theirs"),
+        ("evoformer", "installed", {}, "ours"),
+        ("evoformer", "installed", {"CONDA_PREFIX": "/conda", "CONDA_DEFAULT_ENV": "base"}, "ours"),
+        ("-m", "installed", {"CONDA_PREFIX": "/envs/boltz"}, "ours"),
+    ],
+)
+def test_which_python_runs_a_file_or_a_module(
+    installed, words, command, our_torch, active, expected
+):
+    ours, theirs = installed, Environment(installed.folder / "theirs")
+    script = "import sys; from evoformer.cli import main; sys.exit(main())"
+    write(ours.python.parent, {"evoformer": script})
+    job = "import sys, cuequivariance_torch; print(sys.executable)"
+    write(ours.folder, {"job.py": job, "module/torch.py": ""})
+    if our_torch == "installed":
+        write(ours.site_packages, {"torch.py": ""})
+    variables = active | {"PATH": f"/absent:{theirs.python.parent}:{ours.python.parent}"}
+    variables["PYTHONPATH"] = str(ours.folder / "module") * (our_torch == "a module's")
+    start = ["-m", "evoformer"] if command == "-m" else [ours.python.parent / command]
+    printed = ours.start(*start, "run", *words.split(), **variables).stdout
+    assert printed == f"{(ours if expected == 'ours' else theirs).python}\n"
 
 
 def test_a_traceback_stays_the_last_word(run, bare):

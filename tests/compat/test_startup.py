@@ -6,6 +6,7 @@ import os
 
 import pytest
 
+from evoformer import __version__
 from tests.compat.conftest import HOLLOW_MODEL, PACKAGE, write
 
 WHOSE_OP = """
@@ -43,7 +44,7 @@ def test_nothing_changes_without_the_variable(python, value):
     assert "evoformer" not in result.stdout + result.stderr
 
 
-def test_another_program_gets_one_finder_no_module_and_no_line(python):
+def test_another_program_gets_finders_but_no_module_and_no_line(python):
     without, result = python.run(STATE, None).stdout.split(), python.run(STATE)
     finders, *modules = result.stdout.split()
     assert int(finders) == int(without[0]) + 1
@@ -201,3 +202,21 @@ def test_doctor_shows_what_is_replaced(installed):
     result = installed.start("-m", "evoformer", "doctor", status=1, EVOFORMER_REPLACE="deepspeed")
     assert "Replaces   DeepSpeed's Evoformer attention" in result.stdout
     assert "cuEquivariance" not in result.stdout
+
+
+@pytest.mark.parametrize("value", ["", "layers"])
+def test_the_commands_run_through_the_folder_alone(bare, value):
+    package = bare.copy_package(bare.folder / "central")
+    write(package.parent, {"torch.py": "raise SystemExit('a neighbour of the package was seen')"})
+    variables = {"PYTHONPATH": str(package / "_startup"), "EVOFORMER_REPLACE": value}
+    report = json.loads(
+        bare.start("-m", "evoformer", "doctor", "--json", status=1, **variables).stdout
+    )
+    assert (report["version"], list(report["replaces"])) == (__version__, value.split())
+
+
+@pytest.mark.parametrize("name", ["attention", "accelerate"])
+def test_a_python_with_no_torch_is_told_so(bare, name):
+    real = PACKAGE / "_startup"  # whose ops are more than names
+    said = bare.run(f"from evoformer import {name}", None, status=1, PYTHONPATH=str(real)).stderr
+    assert f"evoformer.{name} needs torch 2.1 or later, and {bare.python} has none" in said
