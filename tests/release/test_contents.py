@@ -107,7 +107,7 @@ def test_the_sbom_names_each_file_dependency_and_the_compiler(release):
 def test_the_easyconfigs_get_the_real_location_and_checksum(release, tmp_path, cpu):
     release.assemble()
     paths = list(tmp_path.glob("recipes/easybuild/*.eb"))
-    assert len(paths) == len(load_matrix().easybuild) + 1
+    assert len(paths) == len(load_matrix().easybuild) + 3
     for path in paths:
         settings = read_easyconfig(path.read_text(), cpu)
         package = release.wheels[cpu] if path.stem.endswith("-whl") else release.sdist

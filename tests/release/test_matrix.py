@@ -58,7 +58,8 @@ def test_the_base_images_have_the_promised_glibc():
 def test_the_oldest_tested_environment_is_the_oldest_allowed():
     version, oldest = next(iter(MATRIX.torches.items()))
     assert PROJECT["project"]["requires-python"] == f">={oldest.python}"
-    assert PROJECT["project"]["dependencies"] == [f"torch>={minor(version)}"]
+    assert PROJECT["project"]["dependencies"] == []
+    assert PROJECT["project"]["optional-dependencies"]["torch"] == [f"torch>={minor(version)}"]
     for name in ("README.md", "docs/sites.md"):
         assert f"torch {minor(version)} or later" in read(name)
 
@@ -92,11 +93,13 @@ def test_the_docs_give_the_gate():
     code = re.sub(r"#.*", "", read(".ci/run"))
     scripts = set(re.findall(r"\bci/[a-z]+(?=\s*$)", code, re.M))
     table = testing.split("## The gate\n")[1].split("\n#")[0]
-    assert scripts == set(re.findall(r"^\| `(ci/[a-z]+)", table, re.M))
+    listed = set(re.findall(r"^\| `(ci/[a-z]+)", table, re.M))
+    includes = re.search(r"`.ci/run` includes.*?\n\n", read("docs/releasing.md"), re.S)[0]
+    assert scripts == listed | set(re.findall(r"`(ci/[a-z]+)`", includes))
 
 
 def test_each_toolchain_has_an_easyconfig_that_builds_the_sdist():
-    built = [read_easyconfig(p.read_text()) for p in EASYCONFIGS if not p.stem.endswith("-whl")]
+    built = [read_easyconfig(p.read_text()) for p in EASYCONFIGS if p.match("*-foss-*[0-9].eb")]
     found = set()
     for settings in built:
         versions = {name: version for name, version, *_ in settings["dependencies"]}
@@ -107,11 +110,18 @@ def test_each_toolchain_has_an_easyconfig_that_builds_the_sdist():
 @pytest.mark.parametrize("path", EASYCONFIGS, ids=lambda path: path.stem)
 def test_an_easyconfig_checks_the_sites_gpus_and_never_asks_pypi(path):
     settings = read_easyconfig(path.read_text())
-    assert settings["modextrapaths"]["PYTHONPATH"].endswith("/evoformer/_startup")
+    assert settings["modextrapaths"]["PYTHONPATH"].endswith("evoformer/_startup")
     assert settings["version"] == project_version()
-    assert path.name.startswith(f"evoformer-{project_version()}-foss-")
+    assert path.name.startswith(f"evoformer-{project_version()}")
     assert settings["source_urls"] == []
     assert 'evoformer targets "%(cuda_cc_semicolon_sep)s"' in settings["sanity_check_commands"]
+
+
+@pytest.mark.parametrize("suffix", ["", "-whl"])
+def test_the_central_easyconfigs_load_no_other_module(suffix):
+    settings = read_easyconfig(read(f"recipes/easybuild/evoformer-{project_version()}{suffix}.eb"))
+    assert settings["toolchain"] == "system" and "dependencies" not in settings
+    assert settings["modextrapaths"] == {"PYTHONPATH": "evoformer/_startup"}
 
 
 def test_the_runtime_image_and_the_apptainer_definition_agree():

@@ -36,6 +36,13 @@ def test_a_build_with_no_gpu_list_conflicts(recipe):
     assert {"~cuda", "cuda_arch=none"} <= set(subjects(recipe, "conflicts"))
 
 
+def test_torch_comes_only_when_it_is_asked_for(recipe):
+    (variant,) = (call for call in recipe.calls("variant") if call.subject == "torch")
+    assert variant.options["default"] is False
+    torches = [call for call in recipe.calls("depends_on") if call.subject.startswith("py-torch")]
+    assert torches and all("+torch" in call.options["when"].split() for call in torches)
+
+
 def test_loading_it_lets_unmodified_programs_be_routed(recipe):
     recipe.package.setup_run_environment(environment := mock.Mock())
     variable, folder = environment.prepend_path.call_args.args

@@ -18,12 +18,14 @@ class PyEvoformer(PythonPackage, CudaPackage):
     version("0.2.0")
 
     variant("cuda", default=True, description="Build with CUDA")
+    # Without it, one install serves environments that each have their own.
+    variant("torch", default=False, description="Depend on PyTorch, and load it too")
 
     depends_on("cxx", type="build")
     depends_on("ninja@1.10:", type="build")
     depends_on("py-hatchling@1.18:", type="build")
     depends_on("python@3.10:", type=("build", "run"))
-    depends_on("py-torch@2.1: +cuda", type=("build", "run"))
+    depends_on("py-torch@2.1: +cuda", when="+torch", type=("build", "run"))
     depends_on("cuda@12.1:", when="+cuda")
     # CudaPackage bounds the toolkit for every other GPU.
     depends_on("cuda@:12", when="cuda_arch=72")
@@ -34,7 +36,9 @@ class PyEvoformer(PythonPackage, CudaPackage):
         else:
             # On a GPU that torch lacks, a job dies before it reaches evoformer.
             depends_on(
-                f"py-torch cuda_arch={_arch}", when=f"cuda_arch={_arch}", type=("build", "run")
+                f"py-torch cuda_arch={_arch}",
+                when=f"+torch cuda_arch={_arch}",
+                type=("build", "run"),
             )
 
     conflicts("~cuda", msg="evoformer is a CUDA package; use +cuda")
@@ -53,7 +57,7 @@ class PyEvoformer(PythonPackage, CudaPackage):
         env.set("MAX_JOBS", str(make_jobs))
 
     def setup_run_environment(self, env: EnvironmentModifications) -> None:
-        # EVOFORMER_REPLACE needs it: Python reads no .pth file from PYTHONPATH.
+        # Through this folder, any Python finds the package and its import hook.
         env.prepend_path("PYTHONPATH", os.path.join(python_platlib, "evoformer", "_startup"))
 
     @run_after("install")
