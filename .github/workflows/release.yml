@@ -117,7 +117,7 @@ jobs:
         with: { name: release, path: dist/release, if-no-files-found: error }
 
   gpu:
-    # Never for a pull request, which would run a stranger's code on the site's machine.
+    # Not for a pull request. One can edit this line, so docs/releasing.md has the runner's settings.
     if: vars.GPU_RUNNER != '' && github.event_name != 'pull_request'
     needs: assemble
     runs-on: ${{ vars.GPU_RUNNER }}

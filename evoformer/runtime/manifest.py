@@ -1,6 +1,6 @@
 """The manifest: what a native directory holds, with a hash of each file.
 
-docs/building.md describes the format.
+docs/releasing.md describes the format.
 """
 
 import hashlib

@@ -1,10 +1,11 @@
 """Runs `evoformer doctor` on one node of each GPU partition."""
 
 import json
+import shlex
 from pathlib import Path
 
 import reframe as rfm
-from reframe.core.builtins import run_after, sanity_function
+from reframe.core.builtins import run_after, sanity_function, variable
 from reframe.core.exceptions import SanityError
 
 
@@ -20,6 +21,13 @@ class EvoformerDoctor(rfm.RunOnlyRegressionTest):
     sourcesdir = None
     time_limit = "20m"  # the driver can take minutes to compile PTX
     tags = {"evoformer", "gpu"}
+    # As for `evoformer doctor --python`. A module with no torch of its own needs one.
+    python = variable(str, value="")
+
+    @run_after("setup")
+    def name_the_environment(self) -> None:
+        if self.python:
+            self.executable_opts = [*self.executable_opts, "--python", shlex.quote(self.python)]
 
     @run_after("setup")
     def request_every_gpu(self) -> None:

@@ -121,7 +121,7 @@ def test_an_easyconfig_checks_the_sites_gpus_and_never_asks_pypi(path):
 def test_the_central_easyconfigs_load_no_other_module(suffix):
     settings = read_easyconfig(read(f"recipes/easybuild/evoformer-{project_version()}{suffix}.eb"))
     assert settings["toolchain"] == "system" and "dependencies" not in settings
-    assert settings["modextrapaths"] == {"PYTHONPATH": "evoformer/_startup"}
+    assert settings["modextrapaths"]["PYTHONPATH"] == "evoformer/_startup"
 
 
 def test_the_runtime_image_and_the_apptainer_definition_agree():

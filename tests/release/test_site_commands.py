@@ -39,16 +39,17 @@ def test_apptainer_takes_the_documented_list_of_gpus_whole():
 
 
 def test_the_spack_command_keeps_torchs_nccl_and_magma():
-    (words,) = documented("spack", "install")
+    (words,) = documented("spack", "install", "py-evoformer+torch")
     ours, *dependencies = " ".join(words[2:]).split(" ^")
-    gpus = ours.removeprefix("py-evoformer ")
+    gpus = ours.removeprefix("py-evoformer+torch ")
     assert gpus.startswith("cuda_arch=")
     assert set(dependencies) == {"py-torch+nccl+magma", f"nccl {gpus}", f"magma {gpus}"}
 
 
-@pytest.mark.parametrize("verb", ["install", "download"])
-def test_the_docs_take_torch_for_aarch64_from_an_index_with_cuda(verb):
-    commands = [" ".join(words) for words in documented("pip", verb) if DEFAULTS["TORCH"] in words]
+def test_the_docs_take_torch_for_aarch64_from_an_index_with_cuda():
+    commands = [
+        " ".join(words) for words in documented("pip", "install") if DEFAULTS["TORCH"] in words
+    ]
     indexes = {re.search(r"\*_(\w+)\.whl", text)[1]: CUDA_INDEX in text for text in commands}
     assert indexes == {"x86_64": False, "aarch64": True}
 

@@ -81,3 +81,13 @@ def test_nothing_that_is_published_comes_from_a_cache():
     restores = condition(step_that_uses("actions/cache/restore", "module"), 8)
     assert holds(restores, {"github.ref_type": "branch"})
     assert not holds(restores, {"github.ref_type": "tag"})
+
+
+def test_only_one_job_asks_for_the_sites_runner_and_the_docs_say_how_to_guard_it():
+    """A pull request can edit the condition, so only a setting on GitHub can hold it back."""
+    assert [job for job, text in JOBS.items() if "runs-on: ${{ vars." in text] == ["gpu"]
+    context = {"vars.GPU_RUNNER": "site-gpu", "github.event_name": "pull_request"}
+    assert not holds(condition(JOBS["gpu"]), context)
+    docs = " ".join((ROOT / "docs/releasing.md").read_text().split())
+    assert "**Selected workflows**" in docs
+    assert "/.github/workflows/release.yml@refs/heads/main" in docs
