@@ -110,7 +110,7 @@ def test_each_toolchain_has_an_easyconfig_that_builds_the_sdist():
 @pytest.mark.parametrize("path", EASYCONFIGS, ids=lambda path: path.stem)
 def test_an_easyconfig_checks_the_sites_gpus_and_never_asks_pypi(path):
     settings = read_easyconfig(path.read_text())
-    assert settings["modextrapaths"]["PYTHONPATH"].endswith("evoformer/_startup")
+    assert settings["modextrapaths"]["PYTHONPATH"].endswith("/evoformer/_startup")
     assert settings["version"] == project_version()
     assert path.name.startswith(f"evoformer-{project_version()}")
     assert settings["source_urls"] == []
@@ -121,7 +121,7 @@ def test_an_easyconfig_checks_the_sites_gpus_and_never_asks_pypi(path):
 def test_the_central_easyconfigs_load_no_other_module(suffix):
     settings = read_easyconfig(read(f"recipes/easybuild/evoformer-{project_version()}{suffix}.eb"))
     assert settings["toolchain"] == "system" and "dependencies" not in settings
-    assert settings["modextrapaths"]["PYTHONPATH"] == "evoformer/_startup"
+    assert list(settings["modextrapaths"]) == ["PYTHONPATH"]
 
 
 def test_the_runtime_image_and_the_apptainer_definition_agree():
