@@ -46,11 +46,16 @@ _AMBIGUOUS = [(_product(pattern), choices) for pattern, choices in products.AMBI
 
 
 def scan(text: str) -> Iterator[Target]:
+    for _, targets in scan_entries(text):
+        yield from targets
+
+
+def scan_entries(text: str) -> Iterator[tuple[str, list[Target]]]:
     # Product names hold spaces, which also separate entries, so the text cannot be split first.
     position = 0
     while word := _WORD.search(text, position):
         targets, position = _read_entry(text, word.start())
-        yield from targets
+        yield text[word.start() : position], targets
 
 
 def product_end(text: str, start: int = 0) -> int | None:

@@ -22,7 +22,8 @@ _DECORATIONS = [
 ]
 _PROMPT = r"(?:\[.*\]|\S*)[$#%>] *"
 _COMMAND_OR_FENCE = re.compile(
-    rf"^(?:(?:{_PROMPT})?(?:nvidia-smi|sinfo|scontrol|srun)|{_PROMPT}(?:clush|pdsh|cat|grep))"
+    rf"^(?:(?:{_PROMPT})?(?:nvidia-smi|sinfo|scontrol|srun|bhosts|lshosts|pbsnodes)"
+    rf"|{_PROMPT}(?:clush|pdsh|cat|grep))"
     r"(?: .*)?$|^```\w*$",
     re.MULTILINE | re.IGNORECASE,
 )

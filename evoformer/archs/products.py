@@ -61,5 +61,12 @@ VARIANTS = (
     r"|max-q|with|design|(?<=[_-])\d{1,3}"  # the last is a site's word for the memory: a100_80
 )
 
+# GPUs that are not NVIDIA's. No CUDA code runs on them, so they are left out of a verdict.
+OTHER_MAKERS = r"amd|intel|habana"
+OTHER_MAKERS_PRODUCTS = (
+    r"(?:amd)?(?:instinct)?mi\d{2,3}[ax]?|instinct|radeon\w*|gfx\d{2,4}[a-f]?"
+    r"|pvc|ponte.?vecchio|max.?1[15][05]0|gaudi\d?"
+)
+
 # Sizes in GB that are also the number of a compute capability, as in "h100 80".
 SIZES_LIKE_CAPABILITIES = {80: r"[ah][18]00", 120: r"gh200"}

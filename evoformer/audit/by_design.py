@@ -1,4 +1,4 @@
-"""The gaps that NVIDIA and PyTorch leave on purpose in their libraries, known by file name."""
+"""The gaps that makers leave on purpose in their libraries, known by file name."""
 
 import os
 import re
@@ -9,11 +9,12 @@ from typing import NamedTuple
 from evoformer.archs.gpus import Version
 from evoformer.audit.coverage import Code, Coverage
 from evoformer.audit.inventory import Binary
+from evoformer.audit.names import library_of
 
 
 def _libraries(names: str) -> re.Pattern[str]:
     """Also matches a static library's members, and the hash that auditwheel adds to a name."""
-    ending = r"(?:-[0-9a-f]{8})*\.(?:so(?:\.\d+)*|a(?:\([^/]*\))?)"
+    ending = r"(?:[-.][0-9a-f]{8})*\.(?:so(?:\.\d+)*|a(?:\([^/]*\))?)"
     return re.compile(rf"lib(?:{names})(?:_static\w*)?{ending}")
 
 
@@ -28,6 +29,22 @@ _TORCH = _libraries("torch_cuda")
 _TORCH_KERNELS = _libraries("torch_cuda|torch_nvshmem")
 _TORCH_MAGMA = _libraries("torch_cuda_linalg")
 _TORCH_EXTRAS = _libraries("cusparseLt|cufile|nvshmem_host|nvshmem_device")
+_CUEQUIVARIANCE = _libraries("cue_ops")
+_PYTHON_SUFFIX = r"(?:\.abi3|\.cpython-[\w-]+)?\.so\Z"
+# The host code of these chooses among kernels that are each written for some GPUs.
+_VLLM = re.compile(rf"/vllm/_(?:moe_)?C(?:_stable_libtorch)?{_PYTHON_SUFFIX}")
+_DISPATCHERS = re.compile(
+    rf"{_VLLM.pattern}|/xformers/_C{_PYTHON_SUFFIX}"
+    r"|/lib(?:bitsandbytes_cuda\w+|onnxruntime_providers_cuda)\.so\Z"
+)
+_NAMES_A_GPU = re.compile(r"[sS]m\d\d")
+_XLA_MULTICAST = "stream_executor3gpu19AllReduceKernelImpl"  # XLA asks if the GPUs can multicast
+# Each holds kernels for the newest GPUs, and its package works without it.
+_ADD_ONS = re.compile(
+    r"/(?:xformers/_C_flashattention3?|torchao/_C_(?:cutlass_\d+a|mxfp8)"
+    r"|vllm/(?:vllm_flash_attn/_vllm_fa\d|_flashmla(?:_extension)?|_flashkda|_deepselect)_C)"
+    + _PYTHON_SUFFIX
+)
 _TURING = Version(7, 5)
 
 
@@ -41,9 +58,13 @@ def is_nvidias(path: str) -> bool:
     return _is(_NVIDIA, path)
 
 
-def chooses_its_kernels(path: str) -> bool:
-    """Whether its host code is known to keep each GPU from the kernels that are hollow on it."""
-    return is_nvidias(path) or _is(_TORCH_KERNELS, path)
+def chosen_by_host(path: str, kernels: set[str]) -> set[str]:
+    """Those that its host code is known to keep from the GPUs that have no code for them."""
+    if is_nvidias(path) or _is(_TORCH_KERNELS, path):
+        return kernels
+    if _DISPATCHERS.search(path):
+        return set(filter(_NAMES_A_GPU.search, kernels))
+    return {name for name in kernels if _XLA_MULTICAST in name}
 
 
 class Intentions:
@@ -55,18 +76,24 @@ class Intentions:
         for binary, gpus in files:
             for gpu, parts in gpus.items():
                 codes = {part.code for part in parts}
-                self._codes[_library_of(binary), gpu] |= codes
+                self._codes[library_of(binary.path), gpu] |= codes
                 if Code.MACHINE in codes and _is(_TORCH, binary.path):
                     self._torch_gpus.add(gpu)
 
     def excuse(self, binary: Binary, gpu: Version, parts: set[Coverage]) -> Excuse | None:
-        path, codes = binary.path, self._codes[_library_of(binary), gpu]
+        path, codes = binary.path, self._codes[library_of(binary.path), gpu]
         gaps = frozenset(part for part in parts if part.code is Code.NONE)
         ptx = frozenset(part for part in parts if part.code is Code.PTX)
         if not gaps and not ptx:
             return None
         if is_nvidias(path) and (Code.MACHINE in codes or (ptx and _is(_CUFILE, path))):
             return Excuse(gaps | ptx, "NVIDIA builds each part for the GPUs that use it.")
+        if (_is(_CUEQUIVARIANCE, path) or _VLLM.search(path)) and Code.MACHINE in codes:
+            absent = frozenset(part for part in gaps if not part.has_empty_slice)
+            if absent:
+                return Excuse(absent, "Its maker builds each part for the GPUs that use it.")
+        if _ADD_ONS.search(path) and not any(i.target.loads_on(gpu) for i in binary.images):
+            return Excuse(gaps, "It is for other GPUs, and its package works without it.")
         if _is(_TORCH_EXTRAS, path) and gpu in self._torch_gpus:
             return Excuse(gaps | ptx, "torch installs it for every GPU, and works without it.")
         if is_nvidias(path) and Code.PTX in codes and gaps:
@@ -86,8 +113,3 @@ class Intentions:
 
 def _is(libraries: re.Pattern[str], path: str) -> bool:
     return bool(libraries.fullmatch(os.path.basename(path)))
-
-
-def _library_of(binary: Binary) -> str:
-    """The members of a static library count together."""
-    return re.sub(r"(?<=\.a)\([^/]*\)$", "", binary.path)

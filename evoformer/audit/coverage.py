@@ -25,6 +25,9 @@ class Code(enum.Enum):
     UNKNOWN = "unknown"
 
 
+BEST_FIRST = (Code.MACHINE, Code.PTX, Code.PARTIAL, Code.UNKNOWN, Code.NONE)
+
+
 class Coverage(NamedTuple):
     code: Code
     driver: Version | None = None  # what the PTX needs, where any is used

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from evoformer._binary.image import Image as Image
 from evoformer.archs.gpus import Version
+from evoformer.audit import names
 from evoformer.runtime.manifest import Manifest
 
 # Versions of one piece of code, of which a GPU loads one.
@@ -31,6 +32,7 @@ class Binary:
     faults: list[str] = field(default_factory=list)  # of parts that could be for any GPU
     unregistered: frozenset[str] = frozenset()  # kernels that the host code never names
     own: OwnModules | None = None
+    cpu: str | None = None  # the type that its host code is for, if it has any
 
     @property
     def images(self) -> list[Image]:
@@ -46,6 +48,14 @@ class RuntimeCompiler:
     name: str  # "NVRTC" or "ptxas"
     major: int | None = None  # its CUDA. A link to libnvrtc.so.12 tells no more than this
     version: Version | None = None  # where the minor version is known too
+
+
+@dataclass(frozen=True)
+class Framework:
+    name: str  # "torch", "jaxlib" or "tensorflow"
+    package: str
+    has_cuda: bool
+    cuda: Version | None = None  # known for torch
 
 
 @dataclass(frozen=True)
@@ -67,5 +77,13 @@ class Inventory:
     compiler_users: list[RuntimeCompiler] = field(default_factory=list)  # link or load one
     compilers: list[RuntimeCompiler] = field(default_factory=list)  # the compilers' own files
     unread_data: list[UnreadData] = field(default_factory=list)
-    # The PATH that each package of these three lists, and of `binaries`, was found under.
+    frameworks: list[Framework] = field(default_factory=list)
+    # The PATH that each package of these four lists, and of `binaries`, was found under.
     found_under: dict[str, str] = field(default_factory=dict)
+    # The CPU types of all the programs in each package, and in each PATH.
+    cpus: dict[str, set[str]] = field(default_factory=dict)
+
+    def frameworks_beside(self, package: str) -> list[Framework]:
+        """Those of the same Python environment, or of the same folder of wheels."""
+        folder = names.folder_of(package)
+        return [one for one in self.frameworks if names.folder_of(one.package) == folder]

@@ -1,7 +1,7 @@
 """What is asked of a package, and the form of a finding about it."""
 
 import enum
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,11 +13,12 @@ GAP_RULES = frozenset(
     {
         *("no-code", "partial", "no-device-code", "unknown", "damaged"),
         *("unregistered", "empty-slice", "kernels-differ", "near-empty"),
+        *("wrong-cpu", "cpu-only-framework"),
     }
 )
 RULES = GAP_RULES | {
     *("ptx-only", "run-time-compiler", "by-design", "known-gap", "no-kernels"),
-    *("unreadable", "link", "unusable", "unused-waiver"),
+    *("unreadable", "link", "unusable", "unused-waiver", "other-maker"),
 }
 
 
@@ -31,6 +32,16 @@ class Demand(NamedTuple):
     required: tuple[Version, ...] = ()
     driver: Version | None = None
     allows_cpu_only: bool = False
+    cpus: frozenset[tuple[Version, str]] = frozenset()  # each GPU with its nodes' type, if known
+    left_out: tuple[str, ...] = ()  # a sentence for each GPU of another maker's in the list
+
+    def cpus_of(self, gpu: Version) -> set[str]:
+        return {cpu for other, cpu in self.cpus if other == gpu}
+
+    def without(self, gpus: Container[Version]) -> "Demand | None":
+        """None if no required GPU is left."""
+        rest = tuple(gpu for gpu in self.required if gpu not in gpus)
+        return self._replace(required=rest) if rest or not self.required else None
 
     def having(self, code: Code, gpus: Mapping[Version, Coverage]) -> tuple[Version, ...]:
         """The required GPUs that get this kind of code."""

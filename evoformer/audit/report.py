@@ -1,6 +1,5 @@
 """A verdict as text and as JSON."""
 
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +8,7 @@ from evoformer.archs.gpus import Version
 from evoformer.audit.coverage import Code, Coverage
 from evoformer.audit.demangle import demangle
 from evoformer.audit.inventory import Binary, Fatbin, kernels_of
+from evoformer.audit.names import last_parts
 from evoformer.audit.packages import PackageCoverage
 from evoformer.audit.policy import Finding, Severity
 from evoformer.audit.summary import summarise
@@ -107,13 +107,13 @@ def as_text(verdict: Verdict, details: bool) -> str:
 
 def _is_always_shown(finding: Finding) -> bool:
     is_note = finding.severity is Severity.NOTE and not finding.waiver
-    return not is_note or finding.rule in ("link", "run-time-compiler")
+    return not is_note or finding.rule in ("link", "run-time-compiler", "other-maker")
 
 
 def _table(verdict: Verdict, details: bool) -> str:
     gpus = _columns(verdict)
     packages = [package for package in verdict.packages if package.gpus]
-    names = [os.path.basename(package.path) or package.path for package in packages]
+    names = [last_parts(package.path) or package.path for package in packages]
     if len(set(names)) < len(names):
         names = [package.path for package in packages]
     rows = []

@@ -171,4 +171,5 @@ def _pattern(package: str) -> re.Pattern[str]:
     # A version may follow a name, and a build's tags a version. torch-scatter is not torch.
     has_version = re.search(r"(?:^|-)\d[^/]*$", name.rpartition("/")[2])
     tail = "(?:-[^/]*)?" if has_version else r"(?:[-/]\d[^/]*)?"
-    return re.compile(f"(?:^|/){body}{tail}{'(?:/.*)?' * has_contents}\\Z", re.DOTALL)
+    image = r"(?:\[[^\[\]]*\])?"  # an archive's name stands for each image in it
+    return re.compile(f"(?:^|/){body}{tail}{image}{'(?:/.*)?' * has_contents}\\Z", re.DOTALL)

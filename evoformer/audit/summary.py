@@ -1,11 +1,10 @@
 """The last line of a report."""
 
-import os
 from collections import Counter
-from pathlib import PurePath
 
 from evoformer.archs.gpus import Version
 from evoformer.audit.coverage import Code
+from evoformer.audit.names import last_parts
 from evoformer.audit.packages import PackageCoverage
 from evoformer.audit.policy import GAP_RULES, Demand, counted, listed
 from evoformer.audit.verdict import Verdict
@@ -51,9 +50,10 @@ def _gaps(verdict: Verdict) -> list[str]:
     packages = {package.path: package for package in verdict.packages}
     clauses: dict[str, None] = {}
     for finding in verdict.findings:
-        if not finding.gpus or finding.package not in packages:
+        if not finding.gpus:
             continue
-        package, gpus = packages[finding.package], listed(finding.gpus)
+        package = packages.get(finding.package) or PackageCoverage(finding.package, [], {}, {})
+        gpus = listed(finding.gpus)
         name = _name(package, finding.path)
         if finding.rule in ("partial", "known-gap"):
             found = _lacking_files(package, finding.gpus, finding.rule == "known-gap")
@@ -61,6 +61,10 @@ def _gaps(verdict: Verdict) -> list[str]:
             found = [f"{name} has nothing for {gpus}"]
         elif finding.rule in ("kernels-differ", "near-empty", "unregistered"):
             found = [f"{name} lacks some kernels for {gpus}"]
+        elif finding.rule == "wrong-cpu":
+            found = [f"{name} is for another CPU type"]
+        elif finding.rule == "cpu-only-framework":
+            found = [f"{name} is built without CUDA"]
         else:
             continue
         clauses |= dict.fromkeys(clause + " (waived)" * bool(finding.waiver) for clause in found)
@@ -70,7 +74,7 @@ def _gaps(verdict: Verdict) -> list[str]:
 def _name(package: PackageCoverage, path: str) -> str:
     """EasyBuild names a package's folder for its version, and the one above for the software."""
     name = package.inside(path)
-    return os.path.join(*PurePath(path).parts[-2:]) if name[:1].isdigit() else name
+    return last_parts(path, 2) if name[:1].isdigit() else name
 
 
 def _lacking_files(

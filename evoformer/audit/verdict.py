@@ -1,22 +1,21 @@
 """Applies the rules and a site's policy to an inventory, and decides whether it passes."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 from evoformer.archs.gpus import GPUS, Version
-from evoformer.audit import coverage, site_policy
-from evoformer.audit.coverage import Code, Coverage
+from evoformer.audit import coverage, names, site_policy
+from evoformer.audit.coverage import BEST_FIRST, Code, Coverage
 from evoformer.audit.inventory import Inventory
 from evoformer.audit.packages import PackageCoverage, cover
 from evoformer.audit.policy import GAP_RULES, Demand, Finding, Severity, Waiver
+from evoformer.audit.rules import host
 from evoformer.audit.rules.no_kernels import check_without_kernels
 from evoformer.audit.rules.paths import check_paths
 from evoformer.audit.rules.whole import check_package
 from evoformer.audit.site_policy import SitePolicy
-
-_BEST_FIRST = (Code.MACHINE, Code.PTX, Code.PARTIAL, Code.UNKNOWN, Code.NONE)
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,8 @@ class Verdict:
     findings: list[Finding]  # the gravest first
     has_unusable_path: bool
     unused_waivers: list[Waiver]
+    # The packages of an image's platform that a GPU's nodes would not pull, each with that GPU.
+    other_platforms: frozenset[tuple[str, Version]]
 
     @property
     def ok(self) -> bool:
@@ -34,13 +35,17 @@ class Verdict:
 
     def worst(self, gpu: Version) -> Coverage:
         """What the least covered package has for a GPU, with the newest driver that any needs."""
-        parts = [package.gpus[gpu] for package in self.packages if package.gpus]
+        parts = [
+            package.gpus[gpu]
+            for package in self.packages
+            if package.gpus and (package.path, gpu) not in self.other_platforms
+        ]
         if self.has_unusable_path:
             parts.append(Coverage(Code.UNKNOWN))
         if not parts:
             rules = {finding.rule for finding in self.findings if gpu in finding.gpus}
             return Coverage(Code.UNKNOWN if "run-time-compiler" in rules else Code.NONE)
-        code = max((part.code for part in parts), key=_BEST_FIRST.index)
+        code = max((part.code for part in parts), key=BEST_FIRST.index)
         return Coverage(code, coverage.combine(parts).driver)
 
     def covers(self, gpu: Version) -> bool:
@@ -57,7 +62,7 @@ class Verdict:
         """All or part of it has no code for a required GPU, and that is not intended or waived."""
         return any(finding.rule in GAP_RULES for finding in self.problems(package, gpu))
 
-    @functools.cached_property
+    @cached_property
     def _problems(self) -> dict[tuple[str, Version], list[Finding]]:
         index = defaultdict(list)
         for finding in self.findings:
@@ -71,9 +76,10 @@ def judge(
 ) -> Verdict:
     site = site or SitePolicy()
     gpus = demand.required or tuple(GPUS)
-    packages = cover(inventory, gpus, demand.driver)
+    packages = cover(inventory, gpus, demand)
+    other_platforms = frozenset(_other_platforms(inventory, demand))
     findings, used = [], set()
-    for finding in _find(inventory, packages, demand, site):
+    for finding in _find(inventory, packages, demand, site, other_platforms):
         severity = site.severities.get(finding.rule, _severity(finding, demand, strict))
         waivers = site.waivers_for(finding.package) if severity is not Severity.NOTE else []
         if matching := [waiver for waiver in waivers if site_policy.waives(waiver, finding)]:
@@ -84,24 +90,54 @@ def judge(
     unused = [waiver for waiver in site.waivers if waiver not in used]
     findings += [_unused(waiver, site) for waiver in unused]
     findings.sort(key=lambda finding: -finding.severity)
-    return Verdict(demand, gpus, packages, findings, bool(inventory.unusable), unused)
+    is_unusable = bool(inventory.unusable)
+    return Verdict(demand, gpus, packages, findings, is_unusable, unused, other_platforms)
+
+
+def _other_platforms(inventory: Inventory, demand: Demand) -> Iterator[tuple[str, Version]]:
+    platforms = {
+        path: found for path in inventory.found_under if (found := names.platform_of(path))
+    }
+    saved = set(platforms.values())
+    for path, (image, cpu) in platforms.items():
+        for gpu in demand.required:
+            cpus = demand.cpus_of(gpu)
+            if cpu not in cpus and any((image, other) in saved for other in cpus):
+                yield path, gpu
 
 
 def _find(
-    inventory: Inventory, packages: list[PackageCoverage], demand: Demand, site: SitePolicy
+    inventory: Inventory,
+    packages: list[PackageCoverage],
+    demand: Demand,
+    site: SitePolicy,
+    other_platforms: frozenset[tuple[str, Version]],
 ) -> Iterator[Finding]:
     yield from check_paths(inventory)
-    has_any_code = any(package.gpus for package in packages) or bool(inventory.compiler_users)
-    explained = {package.path for package in packages}
-    explained |= {inventory.found_under.get(path, path) for path in explained}
-    bare = [PackageCoverage(path, [], {}, {}) for path in inventory.without_code]
-    for package in packages + [package for package in bare if package.path not in explained]:
-        checks = [functools.partial(check_package, package)]
-        if not package.gpus:
-            checks += [functools.partial(check_without_kernels, package, inventory, has_any_code)]
-        for check in checks:
-            for finding in _split(check, demand, site.waivers_for(package.path)):
-                yield replace(finding, package=package.path)
+    for sentence in demand.left_out:
+        yield Finding(Severity.NOTE, "other-maker", "--require", sentence)
+    frameworks = host.cpu_only_frameworks(inventory)
+    packages = [package for package in packages if package.gpus or package.path not in frameworks]
+    users = {user.package for user in inventory.compiler_users} - frameworks.keys()
+    with_code = users | {package.path for package in packages if package.gpus}
+    roots_with_code = {inventory.found_under.get(path) for path in with_code}
+    known = {package.path for package in packages}
+    explained = {inventory.found_under.get(path, path) for path in known | frameworks.keys()}
+    bare = [*frameworks, *(path for path in inventory.without_code if path not in explained)]
+    for package in packages + [PackageCoverage(p, [], {}, {}) for p in bare if p not in known]:
+        path = package.path
+        checks = [partial(check_package, package), partial(host.check_cpu, package, inventory)]
+        if path in frameworks:
+            is_beside_code = inventory.found_under.get(path) in roots_with_code
+            checks += [partial(host.check_framework, frameworks[path], inventory, is_beside_code)]
+        elif not package.gpus:
+            checks += [partial(check_without_kernels, package, inventory, bool(with_code))]
+        if own := demand.without(
+            {gpu for gpu in demand.required if (path, gpu) in other_platforms}
+        ):
+            for check in checks:
+                for finding in _split(check, own, site.waivers_for(path)):
+                    yield replace(finding, package=path)
 
 
 def _split(

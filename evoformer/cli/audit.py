@@ -5,8 +5,9 @@ import io
 import json
 import sys
 
-from evoformer.archs.parser import parse_gpus
+from evoformer.archs import cpus
 from evoformer.cli import options, status
+from evoformer.errors import EvoformerError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +22,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--require",
         action="append",
         metavar="LIST",
-        help="GPUs that every package must have code for, such as '7.0;8.0' or V100,A100",
+        help="GPUs that every package must have code for, such as '7.0;8.0' or V100,A100; or a "
+        "file of them, or - for standard input",
+    )
+    parser.add_argument(
+        "--cpu",
+        type=lambda word: cpus.identify(word) or word,
+        choices=sorted(cpus.BY_ELF_MACHINE.values()),
+        help="the nodes' CPU type (default: what the list tells, or else any)",
     )
     options.add_driver(parser)
     parser.add_argument(
@@ -45,12 +53,20 @@ def run(arguments: argparse.Namespace) -> int:
     from evoformer.audit import policy, report, site_policy, terminal, verdict
     from evoformer.audit.reader.scan import scan
 
-    # Each list is parsed alone, so that an empty one, from an unset variable, is refused.
-    required = {gpu for text in arguments.require or () for gpu in parse_gpus(text)}
+    required = options.read_lists(arguments.require)
+    if arguments.cpu and not required.gpus:
+        raise EvoformerError("--cpu needs --require. Add that too.")
+    pairs = frozenset((gpu, arguments.cpu) for gpu in required.gpus if arguments.cpu)
     site = None if arguments.policy is None else site_policy.load(arguments.policy)
     with terminal.progress(sys.stderr) as on_file:
         inventory = scan(arguments.paths, on_file)
-    demand = policy.Demand(tuple(sorted(required)), arguments.driver, arguments.allow_cpu_only)
+    demand = policy.Demand(
+        required.gpus,
+        arguments.driver,
+        arguments.allow_cpu_only,
+        pairs or required.cpus,
+        required.notes,
+    )
     found = verdict.judge(inventory, demand, arguments.strict, site)
 
     if arguments.json:

@@ -2,8 +2,10 @@
 
 import argparse
 import re
+from collections.abc import Iterable
 
 from evoformer.archs.gpus import Version
+from evoformer.archs.parser import GpuList, read_list
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +20,16 @@ def add_driver(
         type=_cuda_version,
         metavar="X.Y",
         help=f"{meaning}, by the 'CUDA Version' that nvidia-smi shows (default: {default})",
+    )
+
+
+def read_lists(arguments: Iterable[str] | None) -> GpuList:
+    """Each is read alone, so that an empty one, from an unset variable, is refused."""
+    lists = list(map(read_list, arguments or ()))
+    return GpuList(
+        tuple(sorted({target for one in lists for target in one.targets})),
+        frozenset(pair for one in lists for pair in one.cpus),
+        tuple(note for one in lists for note in one.notes),
     )
 
 

@@ -1,6 +1,7 @@
 """Give one verdict for a cluster: its nodes, and which software fits which partition."""
 
 import argparse
+import contextlib
 import io
 import json
 import os
@@ -8,7 +9,6 @@ import shlex
 import sys
 from pathlib import Path
 
-from evoformer.archs.parser import parse_gpus
 from evoformer.cli import audit, options, status
 from evoformer.errors import EvoformerError
 
@@ -17,6 +17,9 @@ _DEFAULT_SECONDS = 300
 _NEEDS = {
     "srun": "check",
     "doctor": "check",
+    "python": "check",
+    "wake": "check",
+    "allow_preemption": "check",
     "time_limit": "check",
     "strict": "software",
     "policy": "software",
@@ -28,10 +31,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "files",
         nargs="*",
         metavar="FILE",
-        help="saved output of `scontrol show nodes`, sinfo or `evoformer doctor --json`, a "
-        "saved survey or an EVOFORMER_LOG; - is standard input (default: ask Slurm)",
+        help="a saved list of nodes, output of `evoformer doctor --json`, a saved survey or an "
+        "EVOFORMER_LOG; - is standard input (default: ask Slurm)",
     )
     add = parser.add_argument
+    add("-p", "--partition", action="append", metavar="NAMES", help="survey only these partitions")
+    add(
+        "-x",
+        "--exclude",
+        action="append",
+        metavar="NAMES",
+        help="leave out these nodes, such as gpu[01-04], or all the nodes of these partitions",
+    )
     add(
         "--check",
         choices=("kinds", "all"),
@@ -49,6 +60,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=shlex.split,
         metavar="COMMAND",
         help="how to start the doctor on a node (default: that of this install)",
+    )
+    add(
+        "--python",
+        type=_command,
+        metavar="PYTHON",
+        help="have the doctor check this Python's environment; or an image's, by a command such "
+        "as 'apptainer exec --nv image.sif python'",
+    )
+    add(
+        "--wake", action="append", metavar="NODES", help="check these even if Slurm must start them"
+    )
+    add(
+        "--allow-preemption",
+        action="store_true",
+        help="check even where Slurm may stop another job to make room",
     )
     add(
         "--time-limit",
@@ -78,11 +104,15 @@ def run(arguments: argparse.Namespace) -> int:
     from evoformer.audit import site_policy, terminal
     from evoformer.audit.reader.scan import scan
     from evoformer.survey import changes, check, gather, inputs, page, saved, software, text
+    from evoformer.survey.guard import Permissions
     from evoformer.survey.problems import find_problems
+    from evoformer.survey.selection import Selection
 
     # Whatever can be refused is refused before any job is submitted.
     _refuse_misuse(arguments)
-    added = tuple(sorted({gpu for words in arguments.add_gpu or () for gpu in parse_gpus(words)}))
+    added = options.read_lists(arguments.add_gpu)
+    selection = Selection(_names(arguments, "partition"), _names(arguments, "exclude"))
+    may = Permissions(_names(arguments, "wake"), arguments.allow_preemption)
     earlier = inputs.read_saved(arguments.since) if arguments.since is not None else None
     judge = None
     if arguments.software:
@@ -96,20 +126,30 @@ def run(arguments: argparse.Namespace) -> int:
             )
         judge = software.Judge(inventory, arguments.strict, rules)
 
+    doctor = arguments.doctor or [sys.executable, "-m", "evoformer", "doctor"]
     request = check.Request(
         arguments.check == "all",
         arguments.srun or (),
-        arguments.doctor or (sys.executable, "-m", "evoformer", "doctor"),
+        # srun starts no shell, so the command reaches the doctor as one argument.
+        [*doctor, "--python", arguments.python] if arguments.python else doctor,
         arguments.time_limit or _DEFAULT_SECONDS,
+        may,
     )
-    survey = gather.gather_nodes(arguments.files, request if arguments.check else None, sys.stderr)
-    if judge or arguments.driver or added:
-        if survey.software and not judge:
-            survey.notes.append("The saved software is left out; --software judges it anew.")
-        gather.suppose(survey, arguments.driver, added)
+    survey = gather.gather_nodes(
+        arguments.files, selection, request if arguments.check else None, sys.stderr
+    )
+    survey.notes += added.notes
+    if arguments.python:
+        survey.notes.append(f"The doctor checked the environment of: {arguments.python}")
+    if survey.software and not judge and (arguments.driver or added.gpus or not selection.is_whole):
+        survey.notes.append("The saved software is left out; --software judges it anew.")
+        survey.software, survey.software_problems = {}, []
+    if judge or arguments.driver or added.gpus:
+        survey.driver, survey.added_gpus = arguments.driver, added.gpus
     if judge:
-        gather.judge_software(survey, judge)
+        gather.judge_software(survey, judge, added.cpus)
     if earlier:
+        earlier.nodes = list(filter(None, selection.narrow(earlier.nodes)))
         supposed = ", which was a what-if" if earlier.driver or earlier.added_gpus else ""
         survey.compared_with = f"the survey of {earlier.created}{supposed}"
         survey.changes = changes.compare(earlier, survey)
@@ -126,6 +166,22 @@ def run(arguments: argparse.Namespace) -> int:
             sys.stdout.reconfigure(errors="backslashreplace")  # names need not suit the locale
         print(line if arguments.json else text.as_text(survey, problems, arguments.details))
     return status.FINDING if any(problem.is_error for problem in problems) else status.OK
+
+
+def _names(arguments: argparse.Namespace, option: str) -> tuple[str, ...]:
+    from evoformer.survey import hostlist
+
+    lists = list(map(hostlist.split, getattr(arguments, option) or ()))
+    if not all(lists):  # as from an unset variable
+        raise EvoformerError(f"--{option} names nothing. Give it a name, or leave it out.")
+    return tuple(name for names in lists for name in names)
+
+
+def _command(text: str) -> str:
+    with contextlib.suppress(ValueError):
+        if shlex.split(text):
+            return text
+    raise argparse.ArgumentTypeError(f"{text!r} is empty, or has a quote that is not closed")
 
 
 def _seconds(text: str) -> int:

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from evoformer._table import format_table
 from evoformer.archs.gpus import GPUS, Version
-from evoformer.archs.parser import UnknownGpuError, parse_gpus
+from evoformer.archs.parser import UnknownGpuError, read_list
 from evoformer.audit import contents
 from evoformer.cli import options, status
 from evoformer.doctor import torch_builds
@@ -35,15 +35,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "gpus",
         nargs="*",
         metavar="LIST",
-        help="GPUs that must be covered, such as '7.0;8.0' or V100,A100 (default: none required)",
+        help="GPUs that must be covered, such as '7.0;8.0' or V100,A100; or a file of them, or - "
+        "for standard input (default: none required)",
     )
     options.add_driver(parser)
     options.add_json(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    required, unknown = _read_list(arguments.gpus)
-    warnings = _torch_warnings(required, arguments.driver)
+    required, unknown, notes = _read_list(arguments.gpus)
+    warnings = [*notes, *_torch_warnings(required, arguments.driver)]
     manifest = load_manifest(native_dir())
     forced = os.environ.get("EVOFORMER_TARGET", "").strip() or None
     damage = _find_damage(manifest)
@@ -83,14 +84,17 @@ def run(arguments: argparse.Namespace) -> int:
     return status.FINDING if findings or damage or unknown else status.OK
 
 
-def _read_list(words: list[str]) -> tuple[tuple[Version, ...], list[str]]:
-    """The GPUs, and a message for each that Slurm lists without saying what it is."""
+def _read_list(words: list[str]) -> tuple[tuple[Version, ...], list[str], tuple[str, ...]]:
+    """The GPUs, a message for each that is listed without saying what it is, and notes."""
+    if not words:
+        return (), [], ()
     try:
-        return parse_gpus(" ".join(words)) if words else (), []
+        found = read_list(" ".join(words))
     except UnknownGpuError as error:
         if not error.gpus:
             raise
-        return error.gpus, [f"{what}. {error.cure}" for what in error.unknown]
+        return error.gpus, [f"{what}. {error.cure}" for what in error.unknown], ()
+    return found.gpus, [], found.notes
 
 
 def _torch_warnings(gpus: tuple[Version, ...], driver: Version | None) -> list[str]:

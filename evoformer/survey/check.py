@@ -2,11 +2,13 @@
 
 import re
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TextIO
 
 from evoformer.errors import EvoformerError
-from evoformer.survey import health, records, slurm
+from evoformer.survey import health, jobs, records, slurm
+from evoformer.survey.guard import Guard, Job, Obstacle, Permissions
 from evoformer.survey.inventory import Listed
 from evoformer.survey.model import Health, Node
 
@@ -14,6 +16,7 @@ _LOG_SECONDS = 30
 _QUEUED = re.compile(r"queued and waiting|nodes are busy|node not available")
 _REFUSED = re.compile(r"Unable to allocate resources.*|srun: (?:unrecognized|invalid).*")
 _MIG = re.compile(r"\dg\.\d+gb|\bmig\b", re.IGNORECASE)
+_TOO_LATE = Obstacle(Health.SILENT, "the time ran out before its turn")
 
 
 class Request(NamedTuple):
@@ -21,35 +24,38 @@ class Request(NamedTuple):
     srun_options: Sequence[str]
     doctor: Sequence[str]
     seconds: int
+    may: Permissions
 
 
 def check_nodes(listed: list[Listed], request: Request, log: TextIO) -> list[Node]:
     with_gpus = [entry for entry in listed if entry.node.gpus]
-    if not all(entry.node.name for entry in with_gpus):
-        raise EvoformerError(
-            "--check needs the nodes' names, and this listing has none. Name no file, so that "
-            "Slurm is asked."
-        )
-    chosen = _choose(with_gpus, request.is_every_node)
-    jobs = {entry.node.name: _job(entry) for entry in chosen}
-    show = _progress(len(jobs), request.seconds, log)
+    _refuse_out_of_reach(with_gpus, request.srun_options)
+    jobs.require_programs()
+    wanted = [entry for entry in with_gpus if entry.node.health is not Health.DOWN]
+    guard = Guard(wanted, request.srun_options, request.may, jobs.longest_life(request.seconds))
+    plans = guard.plan([entry.node.name for entry in wanted])
+    names = list(plans) if request.is_every_node else _sample(wanted, plans, guard.now)
+    barred = {name: plan for name in names if isinstance(plan := plans[name], Obstacle)}
+    chosen = sorted(set(names) - barred.keys(), key=lambda name: _cost(guard.now[name]))
+    show = _progress(len(chosen), request.seconds, log)
     command = [*request.doctor, "--json"]
     try:
-        outcomes = slurm.run_jobs(
-            list(jobs.values()), request.srun_options, command, request.seconds, show
-        )
+        results = jobs.run_jobs(chosen, guard, request.srun_options, command, request.seconds, show)
     finally:
         show(None)
+    results = dict.fromkeys(chosen, _TOO_LATE) | barred | results
     is_count_ours = not any(
         re.match("--gres=?$|--gres=|--gpus|-G", o) for o in request.srun_options
     )
 
     def updated(node: Node) -> Node:
-        if node.name in outcomes:
-            given = jobs[node.name].gpus if is_count_ours else 0
-            return _with_outcome(node, outcomes[node.name], given)
-        if node.name in jobs:
-            return _unchecked(node, Health.SILENT, "the time ran out before its turn")
+        if now := guard.now.get(node.name):
+            node = node._replace(cpu=now.node.cpu or node.cpu)
+        result = results.get(node.name)
+        if isinstance(result, Obstacle):
+            return _unchecked(node, *result)
+        if result:
+            return _with_outcome(node, result, result.job.gpus if is_count_ours else 0)
         if node.gpus and node.health in (Health.NOT_ASKED, Health.NO_REPORT):
             return _unchecked(node, Health.NOT_SAMPLED, "")
         return node
@@ -57,30 +63,47 @@ def check_nodes(listed: list[Listed], request: Request, log: TextIO) -> list[Nod
     return [updated(entry.node) for entry in listed]
 
 
-def _choose(listed: list[Listed], is_every_node: bool) -> list[Listed]:
-    """Idle nodes come first, so that none waits behind a busy one."""
-    ready = sorted(
-        (entry for entry in listed if entry.node.health is not Health.DOWN),
-        key=lambda entry: (not entry.is_idle, entry.gpus_in_use, entry.node.name),
-    )
-    if is_every_node:
-        return ready
-    kinds: dict[object, Listed] = {}
-    for entry in ready:
+def _refuse_out_of_reach(listed: list[Listed], srun_options: Sequence[str]) -> None:
+    """The guard asks one Slurm about nodes by name, so the jobs must go there too."""
+    if not all(entry.node.name for entry in listed):
+        raise EvoformerError(
+            "--check needs the nodes' names, and this listing has none. Name no file, so that "
+            "Slurm is asked."
+        )
+    has_clusters = len({entry.cluster for entry in listed} - {""}) > 1
+    if has_clusters or any(re.match("-M|--clusters?(?:=|$)", option) for option in srun_options):
+        raise EvoformerError(
+            "--check reaches one cluster at a time. Name it in SLURM_CLUSTERS, and not in --srun "
+            "or in a file."
+        )
+
+
+def _sample(
+    listed: list[Listed], plans: dict[str, Job | Obstacle], now: dict[str, Listed]
+) -> list[str]:
+    """One node of each kind, an idle one if there is any. All of them if none may be checked."""
+    # A node that has not started has no known CPU type. It is taken to be like its fellows.
+    cpus = {(e.node.partitions, e.node.gpus): e.node.cpu for e in listed if e.node.cpu}
+    kinds = defaultdict(list)
+    for entry in listed:
+        node = entry.node
+        cpu = node.cpu or cpus.get((node.partitions, node.gpus))
         # Only their features can tell nodes with unknown GPUs apart.
-        is_known = all(gpu.capability for gpu in entry.node.gpus)
-        kind = entry.node.partitions, entry.node.gpus, "" if is_known else entry.features
-        kinds.setdefault(kind, entry)
-    return list(kinds.values())
+        features = "" if all(gpu.capability for gpu in node.gpus) else entry.features
+        kinds[node.partitions, node.gpus, cpu, features].append(node.name)
+    chosen = []
+    for names in kinds.values():
+        free = [name for name in names if not isinstance(plans[name], Obstacle)]
+        chosen += [min(free, key=lambda name: _cost(now[name]))] if free else names
+    return chosen
 
 
-def _job(entry: Listed) -> slurm.Job:
-    """It asks for the GPUs that are free, or else waits for one."""
-    free = health.count_gpus(entry.node) - entry.gpus_in_use
-    return slurm.Job(entry.node.name, entry.node.partitions, max(1, free))
+def _cost(entry: Listed) -> tuple[bool, bool, int, str]:
+    """Idle nodes come first, so that none waits behind a busy one."""
+    return entry.is_powered_down, not entry.is_idle, entry.gpus_in_use, entry.node.name
 
 
-def _with_outcome(node: Node, outcome: slurm.Outcome, gpus_given: int) -> Node:
+def _with_outcome(node: Node, outcome: jobs.Outcome, gpus_given: int) -> Node:
     for record in records.split(outcome.stdout):
         if isinstance(record, dict) and record.keys() == {"error"}:
             problem = f"The doctor could not do its work: {record['error']}"

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from evoformer.archs import cpus
 from evoformer.survey import records
 from evoformer.survey.inventory import Listed
 from evoformer.survey.model import Gpu, Health, Node
@@ -40,6 +41,7 @@ def read_report(record: dict[str, Any]) -> Report:
         torch=records.torch_build(record["torch"]),
         version=records.optional_text(record["version"]),
         problems=problems,
+        cpu=cpus.of_product(" ".join(name for name, _ in gpus)),
     )
     return Report(records.typed(record["host"], str), seen)
 
@@ -47,11 +49,19 @@ def read_report(record: dict[str, Any]) -> Report:
 def apply_reports(listed: list[Listed], files: Iterable[list[Report]]) -> list[Listed]:
     """A later file replaces an earlier one. Within a file, a failure outweighs a pass."""
     aliases = _aliases(listed)
+    # In a survey of several clusters, a node's name starts with its cluster's.
+    bare = Counter(entry.node.name.rpartition(":")[2] for entry in listed)
+    in_cluster = {
+        name: entry.node.name
+        for entry in listed
+        if bare[name := entry.node.name.rpartition(":")[2]] == 1
+    }
     latest: dict[str, Node] = {}
     for reports in files:
         found: dict[str, Node] = {}
         for host, seen in reports:
-            name = seen.name or aliases.get(host) or aliases.get(_short(host)) or host
+            name = in_cluster.get(seen.name, seen.name)
+            name = name or aliases.get(host) or aliases.get(_short(host)) or host
             earlier = found.get(name)
             if earlier and earlier.problems:
                 problems = tuple(dict.fromkeys(earlier.problems + seen.problems))
@@ -101,6 +111,7 @@ def with_report(node: Node, seen: Node) -> Node:
         seen.torch,
         seen.version,
         problems,
+        node.cpu or seen.cpu,
     )
 
 

@@ -35,6 +35,12 @@ def expand(text: str) -> list[str]:
     return names
 
 
+def split(text: str) -> list[str]:
+    """The ranges of a list, each as it was written."""
+    expand(text := re.sub(r"\s+", ",", re.sub(r"\s*,\s*", ",", text)))
+    return _RANGE.findall(text)
+
+
 def refuse_too_many(count: int) -> None:
     if count > MAX_NODES:
         raise EvoformerError(

@@ -1,21 +1,20 @@
 """Tells what each file holds, by its content, and gathers it."""
 
-import json
+import contextlib
 import os
 import re
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from evoformer.archs import listings, pasted
+from evoformer.archs import listings, pasted, schedulers, text_files
+from evoformer.archs.rows import SAVE_WITH, Row
 from evoformer.errors import EvoformerError
 from evoformer.survey import health, records, saved, usage
 from evoformer.survey.model import Problem, Survey
 
-MAX_BYTES = 512 << 20
-
 _FROM_SLURM = re.compile(r"(?:\d+: )?(?:srun|slurmstepd|salloc|sbatch)\b[\w-]*: ")
+_SOFTWARE_HINT = "Name software after --software."
 _RUN_IT_AGAIN = "Run the doctor again on the nodes that have no report."
 
 
@@ -23,11 +22,12 @@ _RUN_IT_AGAIN = "Run the doctor again on the nodes that have no report."
 class Contents:
     """Of one file."""
 
-    rows: list[listings.Row] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
     reports: list[health.Report] = field(default_factory=list)
     surveys: list[Survey] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     log_lines: list[usage.Line] = field(default_factory=list)
+    included_files: list[str] = field(default_factory=list)  # by slurm.conf
     stray_lines: int = 0
     is_from_srun: bool = False
 
@@ -43,13 +43,6 @@ def _take_report(record: dict[str, Any], found: Contents) -> None:
         found.problems.append(_damaged_report(str(record["host"])))
 
 
-def _take_log_line(record: dict[str, Any], found: Contents) -> None:
-    try:
-        found.log_lines.append(usage.read_line(record))
-    except records.MALFORMED:
-        found.stray_lines += 1
-
-
 def _take_error(record: dict[str, Any], found: Contents) -> None:
     cause = f"A command could not do its work: {record['error']}"
     found.problems.append(Problem(True, _RUN_IT_AGAIN, cause))
@@ -58,7 +51,6 @@ def _take_error(record: dict[str, Any], found: Contents) -> None:
 _Record = dict[str, Any]
 # For each kind of JSON record: how to know it, and how to keep it.
 _KINDS: list[tuple[Callable[[_Record], bool], Callable[[_Record, Contents], None]]] = [
-    (usage.is_line, _take_log_line),
     (health.is_report, _take_report),
     (saved.is_survey, lambda record, found: found.surveys.append(saved.read_survey(record))),
     (lambda record: record.keys() == {"error"}, _take_error),
@@ -70,9 +62,8 @@ def read_file(path: str) -> Contents:
         found = read_text(_load(path))
         if not (found.rows or found.surveys or found.has_health or found.log_lines):
             raise EvoformerError(
-                "it is not a list of Slurm's nodes with its heading, the output of `evoformer "
-                f"doctor --json`, a saved survey or an EVOFORMER_LOG. {listings.SAVE_WITH} Name "
-                "software after --software."
+                "it is not a list of nodes with its heading, the output of `evoformer doctor "
+                f"--json`, a saved survey or an EVOFORMER_LOG. {SAVE_WITH} {_SOFTWARE_HINT}"
             )
     except EvoformerError as error:
         raise EvoformerError(f"{path!r}: {error}") from None
@@ -87,10 +78,13 @@ def read_saved(path: str) -> Survey:
 
 
 def read_text(text: str) -> Contents:
+    if f'"{usage.KEY}"' in text:
+        return _read_log(text)
     # A large listing has many lines, and none that needs to be looked at alone.
     is_plain = "{" not in text and "srun" not in text
-    if is_plain and (rows := listings.read_listing(pasted.plain(text))):
-        return Contents(rows)
+    is_whole = is_plain or schedulers.is_json_listing(text)
+    if is_whole and (rows := listings.read_listing(pasted.plain(text))):
+        return Contents(rows, included_files=listings.included_files(text))
     found, lines = Contents(), []
     for record in records.split(text):
         if isinstance(record, dict):
@@ -99,6 +93,8 @@ def read_text(text: str) -> Contents:
                 take(record, found)
             else:
                 found.stray_lines += 1
+        elif records.is_listing_line(record) and not _FROM_SLURM.match(record):
+            lines.append(record)
         elif f'"{saved.KEY}"' in record:
             raise EvoformerError("it is a survey that is cut off or damaged. Save it again.")
         elif cut_off := re.search(r'"host": ?"([^"]*)', record):
@@ -110,7 +106,20 @@ def read_text(text: str) -> Contents:
         else:
             lines.append(record)
     found.rows = listings.read_listing(pasted.plain("\n".join(lines)))
+    found.included_files = listings.included_files(text) if found.rows else []
     found.stray_lines += 0 if found.rows else len(lines)
+    return found
+
+
+def _read_log(text: str) -> Contents:
+    """Every user can write to the log, so nothing in it may speak for a node."""
+    found = Contents()
+    for record in records.split(text):
+        if isinstance(record, dict) and usage.is_line(record):
+            with contextlib.suppress(*records.MALFORMED):
+                found.log_lines.append(usage.read_line(record))
+                continue
+        found.stray_lines += 1
     return found
 
 
@@ -120,18 +129,8 @@ def _damaged_report(host: str) -> Problem:
 
 def _load(path: str) -> str:
     if os.path.isdir(path):
-        raise EvoformerError("it is a folder. Name the files in it, or software after --software.")
-    if path == "-" and sys.stdin is None:
-        raise EvoformerError("standard input is closed. Name a file.")
-    with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
-        data = bytearray()
-        size = os.fstat(file.fileno()).st_size  # 0 for a pipe
-        while max(size, len(data)) <= MAX_BYTES and (more := file.read(1 << 20)):
-            data += more
-    if max(size, len(data)) > MAX_BYTES:
-        raise EvoformerError(
-            f"it is over {MAX_BYTES >> 20} MiB, which is the limit. Split it, or if it is "
-            "software, name it after --software."
-        )
-    text = data.decode(json.detect_encoding(data), errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise EvoformerError(f"it is a folder. Name the files in it. {_SOFTWARE_HINT}")
+    try:
+        return text_files.read_text_file(path)
+    except EvoformerError as error:
+        raise EvoformerError(f"{error} {_SOFTWARE_HINT}") from None

@@ -17,6 +17,9 @@ class Health(enum.Enum):
     FAILED = "failed"
     PASSED = "passed"
     DOWN = "down"
+    POWERED_DOWN = "powered down"
+    RESERVED = "reserved"
+    COULD_PREEMPT = "could preempt"
     BUSY = "busy"
     SILENT = "silent"
     REFUSED = "refused"
@@ -55,6 +58,7 @@ class Node(NamedTuple):
     torch: TorchBuild | None = None
     version: str | None = None  # evoformer's
     problems: tuple[str, ...] = ()
+    cpu: str | None = None  # its type, such as x86_64
 
     @property
     def hardware(self) -> str:
@@ -87,6 +91,7 @@ class Cell(NamedTuple):
     affected: int  # the nodes that have this status
     total: int
     gaps: tuple[Gap, ...]
+    waivers: tuple[str, ...] = ()  # the site's reasons for the findings that it accepts
 
     @property
     def scope(self) -> str:

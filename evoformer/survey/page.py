@@ -34,9 +34,10 @@ _SCRIPT = """
 const filter = document.getElementById("filter");
 if (filter) {
   const [heading, ...rows] = document.getElementById("grid").rows;
+  const plain = name => name.toLowerCase().replace(/[-_.]+/g, "-"); // as pip compares names
   const matches = (cell, id) => {
-    const words = document.getElementById(id).value.toLowerCase().split(/[\\s,]+/).filter(Boolean);
-    return !words.length || words.some(word => cell.dataset.name.toLowerCase().includes(word));
+    const words = plain(document.getElementById(id).value).split(/[\\s,]+/).filter(Boolean);
+    return !words.length || words.some(word => plain(cell.dataset.name).includes(word));
   };
   const update = () => {
     const columns = [...heading.cells].map((cell, n) => !n || matches(cell, "partition"));
@@ -114,12 +115,13 @@ def _cell(cell: Cell | None) -> str:
     )
     content = _text(mark + cell.label)
     content += f"<br><small>{cell.scope}</small>" if cell.scope else ""
-    if cell.gaps:
-        gaps = (
+    if cell.gaps or cell.waivers:
+        gaps = [
             f"<p><b>{_text(gap.nodes)}</b> {_text(gap.gpu)}, "
             f"driver {_text(gap.driver or 'unknown')}: {_text(gap.message)}</p>"
             for gap in cell.gaps
-        )
+        ]
+        gaps += [f"<p><b>Waived:</b> {_text(reason)}</p>" for reason in cell.waivers]
         content = f"<details><summary>{content}</summary>{''.join(gaps)}</details>"
     return f'<td class="{cell.status.value}">{content}</td>'
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from evoformer.archs import gres
 from evoformer.archs.drivers import driver_mismatch
 from evoformer.archs.gpus import Version
+from evoformer.audit.names import parts_of
 from evoformer.survey import hostlist, usage
 from evoformer.survey.model import Health, Node, Problem, Survey, group_alike
 
@@ -18,6 +19,12 @@ _CURE = re.compile(
 )
 _UNCHECKED = {
     Health.DOWN: "Check these when they are back in service.",
+    Health.POWERED_DOWN: "Name these in --wake to have Slurm start them, or in --exclude.",
+    Health.RESERVED: "Check these after the reservation, or in it with --srun=--reservation=NAME.",
+    Health.COULD_PREEMPT: (
+        "Give srun a partition or a QOS that preempts nothing, as in --srun=--qos=NAME. "
+        "--allow-preemption checks them at the risk of others' jobs."
+    ),
     Health.BUSY: "Check these when they are free, or with a longer --time-limit.",
     Health.SILENT: "Run the doctor on one of these by hand, or give a longer --time-limit.",
     Health.REFUSED: "Give srun what this site needs, as in --srun=--account=NAME.",
@@ -67,7 +74,7 @@ def by_cure(problems: Iterable[Problem]) -> dict[tuple[bool, str], list[Problem]
 
 def short_names(paths: Iterable[str]) -> dict[str, str]:
     """Each package's path, without the folder that they all share."""
-    parts = {path: path.split("/") for path in paths}
+    parts = {path: parts_of(path) for path in paths}
     folders = zip(*(these[:-1] for these in parts.values()), strict=False)
     shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, folders)))
     return {path: "/".join(these[shared:]) or path for path, these in parts.items()}

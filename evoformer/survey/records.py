@@ -12,6 +12,7 @@ from evoformer.doctor.torch_builds import TorchBuild, parse_build
 _T = TypeVar("_T")
 _DECODER = json.JSONDecoder()
 _TASK_LABEL = re.compile(r" *(\d+): ?")
+_LISTING_LINE = re.compile(r" *(?:Extra|Comment|Reason)=|.*?(?:NodeName=|\bgpu:\w|\(null\))")
 _PIECE_LENGTHS = (1023, 1024)  # an editor may have stripped a trailing space
 _VERSION = re.compile(r"(\d{1,3})\.(\d{1,3})")
 
@@ -28,6 +29,8 @@ def split(text: str) -> Iterator[dict[str, Any] | str]:
         if line in ("{", "["):  # as jq indents it
             found, after = _decode(text, position)
             end = after if found else end
+        elif is_listing_line(line):
+            found = []
         else:
             found, start = [], 0 if line.startswith("[{") else line.find("{")
             while start >= 0:
@@ -40,6 +43,11 @@ def split(text: str) -> Iterator[dict[str, Any] | str]:
         if not found and line:
             yield line
         position = end
+
+
+def is_listing_line(line: str) -> bool:
+    """A node's Extra, Comment or Reason may hold JSON, which is then no record of ours."""
+    return bool(_LISTING_LINE.match(line.partition("{")[0]))
 
 
 def _rejoined(text: str) -> str:

@@ -94,6 +94,7 @@ def _kind_json(node: Node, names: list[str]) -> dict[str, Any]:
         "torch": torch_json(node.torch) if node.torch else None,
         "version": node.version,
         "problems": node.problems,
+        **({"cpu": node.cpu} if node.cpu else {}),
     }
 
 
@@ -111,13 +112,15 @@ def _read_kind(kind: dict[str, Any]) -> list[Node]:
         records.torch_build(kind["torch"]),
         records.optional_text(kind["version"]),
         strings(kind["problems"]),
+        records.optional_text(kind.get("cpu")),
     )
     return [node._replace(name=name) for name in strings(kind["nodes"])] or [node]
 
 
 def _cell_json(cell: Cell) -> dict[str, Any]:
     gaps = [gap._asdict() for gap in cell.gaps]
-    return cell._asdict() | {"status": cell.status.value, "gaps": gaps}
+    fields = cell._asdict() | {"status": cell.status.value, "gaps": gaps}
+    return {key: value for key, value in fields.items() if value or key != "waivers"}
 
 
 def _read_cell(cell: dict[str, Any]) -> Cell:
@@ -133,7 +136,8 @@ def _read_cell(cell: dict[str, Any]) -> Cell:
         for gap in cell["gaps"]
     )
     counts = typed(cell["affected"], int), typed(cell["total"], int)
-    return Cell(Status(cell["status"]), typed(cell["label"], str), *counts, gaps)
+    waivers = strings(cell.get("waivers", []))
+    return Cell(Status(cell["status"]), typed(cell["label"], str), *counts, gaps, waivers)
 
 
 def _read_problem(problem: dict[str, Any]) -> Problem:

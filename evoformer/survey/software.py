@@ -1,6 +1,7 @@
 """Judges each package for each partition, under the drivers that the partition has."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from evoformer.archs.gpus import GPUS, Version
@@ -24,24 +25,37 @@ from evoformer.survey.problems import split_cure
 
 _STATUSES = list(Status)
 _LABELS = (
-    *("machine code", "by design", "run-time compiler", "no kernels", "known gap", "PTX", "waived"),
-    *("unknown GPU", "partial", "unread", "no code"),
+    *(
+        "other platform",
+        "machine code",
+        "by design",
+        "run-time compiler",
+        "no kernels",
+        "known gap",
+    ),
+    *("PTX", "waived", "unknown GPU", "partial", "unread", "no code", "CPU only", "wrong CPU"),
 )  # from best to worst
 _GAPS = {Code.NONE: "no code", None: "no code", Code.UNKNOWN: "unread"}
+_OBSTACLES = {"wrong-cpu": "wrong CPU", "cpu-only-framework": "CPU only"}
 _EXCUSES = {"known-gap": "known gap", "run-time-compiler": "run-time compiler"}
 
 
+AddedGpu = tuple[Version, str | None]  # with its CPU type, if it comes with one
+_Host = tuple[Version | None, str | None]  # a driver and a CPU type
+
+
 class Site(NamedTuple):
-    """The nodes of a partition that share a GPU and a driver."""
+    """The nodes of a partition that share a GPU, a driver and a CPU type."""
 
     gpu: Gpu
     driver: Version | None
     nodes: str
     names: frozenset[str] = frozenset()
+    cpu: str | None = None
 
 
 class Judge:
-    """Audits once for each driver, whatever the number of partitions."""
+    """Audits once for each driver and CPU type, whatever the number of partitions."""
 
     def __init__(self, inventory: Inventory, strict: bool, rules: SitePolicy) -> None:
         self._inventory, self._strict, self._rules = inventory, strict, rules
@@ -54,14 +68,12 @@ class Judge:
         for sites in partitions.values():
             for site in sites:
                 if site.gpu.capability:
-                    required[site.driver].add(site.gpu.capability)
+                    required[site.driver, site.cpu].add(site.gpu.capability)
         verdicts = {
-            driver: verdict.judge(
-                self._inventory, Demand(tuple(sorted(gpus)), driver), self._strict, self._rules
-            )
-            for driver, gpus in (required or {None: set()}).items()
+            host: verdict.judge(self._inventory, _demand(gpus, *host), self._strict, self._rules)
+            for host, gpus in (required or {(None, None): set()}).items()
         }
-        answers = {driver: _answers(found) for driver, found in verdicts.items()}
+        answers = {host: _answers(found) for host, found in verdicts.items()}
         grid = {
             path: {name: _cell(path, sites, answers) for name, sites in partitions.items()}
             for path in sorted({path for these in answers.values() for path in these})
@@ -70,31 +82,46 @@ class Judge:
 
 
 def list_sites(
-    nodes: list[Node], driver: Version | None = None, added: tuple[Version, ...] = ()
+    nodes: list[Node], driver: Version | None = None, added: Iterable[AddedGpu] = ()
 ) -> dict[str, list[Site]]:
     """By partition. `driver` replaces every node's own, and each added GPU is a partition."""
-    names: dict[tuple[str, Gpu], dict[Version | None, list[str]]] = defaultdict(dict)
+    names: dict[tuple[str, Gpu], dict[_Host, list[str]]] = defaultdict(lambda: defaultdict(list))
     for node, these in group_alike(nodes).items():
         for partition in node.partitions or (NO_PARTITION,):
             for gpu in node.gpus:
-                by_driver = names[partition, gpu._replace(number=1)]
-                by_driver.setdefault(driver or node.driver, []).extend(these)
+                names[partition, gpu._replace(number=1)][driver or node.driver, node.cpu] += these
     partitions: dict[str, list[Site]] = defaultdict(list)
-    for (partition, gpu), by_driver in sorted(names.items(), key=lambda item: item[0][0]):
-        if known := [version for version in by_driver if version]:
-            # Nodes that were not checked are taken to be like most of their kind.
-            usual = max(known, key=lambda version: (len(by_driver[version]), version))
-            by_driver[usual] += by_driver.pop(None, [])
+    for (partition, gpu), by_host in sorted(names.items(), key=lambda item: item[0][0]):
         partitions[partition] += [
-            Site(gpu, v, hostlist.fold(n), frozenset(n)) for v, n in by_driver.items()
+            Site(gpu, version, hostlist.fold(these), frozenset(these), cpu)
+            for (version, cpu), these in _filled_in(by_host).items()
         ]
-    for capability in added:
+    for capability, cpu in added:
         gpu = Gpu(GPUS[capability].examples if capability in GPUS else "", capability)
-        partitions[f"new {capability}"] = [Site(gpu, driver, "")]
+        partitions[f"new {capability}"].append(Site(gpu, driver, "", cpu=cpu))
     return dict(partitions)
 
 
-# By package and GPU: a label for its code, and its errors and warnings.
+def _filled_in(by_host: dict[_Host, list[str]]) -> dict[_Host, list[str]]:
+    """A node whose driver or CPU type is not known is taken to be like most of its kind."""
+    drivers: Counter[Version] = Counter()
+    cpus: Counter[str] = Counter()
+    for (driver, cpu), names in by_host.items():
+        drivers.update({driver: len(names)} if driver else {})
+        cpus.update({cpu: len(names)} if cpu else {})
+    usual_driver = max(drivers, key=lambda driver: (drivers[driver], driver), default=None)
+    usual_cpu = max(cpus, key=lambda cpu: (cpus[cpu], cpu), default=None)
+    filled: dict[_Host, list[str]] = defaultdict(list)
+    for (driver, cpu), names in by_host.items():
+        filled[driver or usual_driver, cpu or usual_cpu] += names
+    return filled
+
+
+def _demand(gpus: set[Version], driver: Version | None, cpu: str | None) -> Demand:
+    return Demand(tuple(sorted(gpus)), driver, cpus=frozenset((gpu, cpu) for gpu in gpus if cpu))
+
+
+# By package and GPU: a label for its code, and its errors and warnings, waived or not.
 _Answers = dict[str, dict[Version, tuple[str, list[Finding]]]]
 
 
@@ -108,6 +135,11 @@ def _answers(found: verdict.Verdict) -> _Answers:
 
     def label(path: str, gpu: Version) -> str:
         code = codes[path][gpu].code if codes[path] else None
+        if (path, gpu) in found.other_platforms:
+            return "other platform"
+        for rule in (finding.rule for finding in found.problems(path, gpu)):
+            if rule in _OBSTACLES:
+                return _OBSTACLES[rule]
         if found.lacks(path, gpu):
             return _GAPS.get(code, "partial")
         these = [finding for finding in findings[path] if gpu in finding.gpus]
@@ -122,23 +154,27 @@ def _answers(found: verdict.Verdict) -> _Answers:
             return "by design"
         return _GAPS.get(code, "partial") if code else "no kernels"
 
-    gpus = found.demand.required
-    return {
-        path: {gpu: (label(path, gpu), found.problems(path, gpu)) for gpu in gpus} for path in codes
-    }
+    def answer(path: str, gpu: Version) -> tuple[str, list[Finding]]:
+        waived = [finding for finding in findings[path] if finding.waiver and gpu in finding.gpus]
+        return label(path, gpu), found.problems(path, gpu) + waived
+
+    return {path: {gpu: answer(path, gpu) for gpu in found.demand.required} for path in codes}
 
 
-def _cell(path: str, sites: list[Site], answers: dict[Version | None, _Answers]) -> Cell:
+def _cell(path: str, sites: list[Site], answers: dict[_Host, _Answers]) -> Cell:
     """A partition is as bad as its worst nodes."""
-    results, gaps = [], []
+    results, gaps, waivers = [], [], []
     for site in sites:
         if not site.gpu.capability:
             results.append((Status.UNKNOWN, "unknown GPU"))
             continue
-        by_gpu = answers[site.driver].get(path, {})
+        by_gpu = answers[site.driver, site.cpu].get(path, {})
         label, findings = by_gpu.get(site.gpu.capability, ("no kernels", []))
         status = Status.OK
         for finding in findings:
+            if finding.waiver:
+                waivers.append(finding.waiver.reason)
+                continue
             is_error = finding.severity is Severity.ERROR
             status = Status.FAILS if is_error or status is Status.FAILS else Status.WARNING
             file = finding.path.removeprefix(path).lstrip("/")
@@ -148,7 +184,8 @@ def _cell(path: str, sites: list[Site], answers: dict[Version | None, _Answers])
         results.append((status, label))
     status, label = max(results, key=lambda r: (_STATUSES.index(r[0]), _LABELS.index(r[1])))
     worst = [site for site, result in zip(sites, results, strict=True) if result[0] is status]
-    return Cell(status, label, _count_nodes(worst), _count_nodes(sites), tuple(gaps))
+    counts = _count_nodes(worst), _count_nodes(sites)
+    return Cell(status, label, *counts, tuple(gaps), tuple(dict.fromkeys(waivers)))
 
 
 def _count_nodes(sites: list[Site]) -> int:

@@ -13,6 +13,7 @@ from evoformer.survey.model import (
     Survey,
     group_alike,
 )
+from evoformer.survey.problems import short_names
 from evoformer.survey.software import list_sites
 
 HEADING = ("Partition", "GPUs", "Driver", "torch", "Health", "Nodes")
@@ -33,7 +34,7 @@ def list_kinds(survey: Survey) -> list[Kind]:
     for node, names in group_alike(survey.gpu_nodes).items():
         key = (
             ",".join(node.partitions) or NO_PARTITION,
-            node.hardware if node.gpus else "none seen",
+            (node.hardware if node.gpus else "none seen") + _unusual_cpu(node.cpu),
             str(node.driver or "?"),
             node.torch.version if node.torch else "?",
         )
@@ -57,7 +58,7 @@ def describe_cluster(survey: Survey) -> str:
     if not named:
         return f"{counted(len(nodes), 'kind')} of GPU node{within}."
     others = len(survey.nodes) - len(nodes)
-    rest = f" No GPU is listed for {counted(others, 'other node')}." if others else ""
+    rest = f" No NVIDIA GPU is listed for {counted(others, 'other node')}." if others else ""
     tally = _tally(node.health for node in named)
     return f"{counted(len(named), 'GPU node')}{within}: {tally}.{rest}"
 
@@ -118,13 +119,36 @@ def list_notes(survey: Survey) -> list[str]:
             0, f"These have an older driver than others of their kind: {hostlist.fold(behind)}."
         )
     if survey.software:
-        sites = list_sites(survey.nodes, survey.driver, survey.added_gpus)
+        added = [(gpu, None) for gpu in survey.added_gpus]
+        sites = list_sites(survey.nodes, survey.driver, added)
         if blind := [name for name in sites if not all(site.driver for site in sites[name])]:
             notes.append(
                 "Software was judged for any driver where none is known; --check or --driver gives "
                 f"one. Partitions: {', '.join(blind)}."
             )
-    return [*notes, *survey.notes]
+        real = {name: these for name, these in sites.items() if any(s.names for s in these)}
+        if blind := [name for name in real if not all(site.cpu for site in real[name])]:
+            notes.append(
+                "Software was judged for any CPU type where none is known; `scontrol show nodes` "
+                f"gives it. Partitions: {', '.join(blind)}."
+            )
+    return [*notes, *survey.notes, *_waiver_notes(survey)]
+
+
+def _waiver_notes(survey: Survey) -> list[str]:
+    partitions = defaultdict(list)
+    for path, name in short_names(survey.software).items():
+        for partition, cell in survey.software[path].items():
+            for reason in cell.waivers:
+                partitions[name, reason].append(partition)
+    return [
+        f"{name} is waived on {', '.join(these)}: {reason}"
+        for (name, reason), these in partitions.items()
+    ]
+
+
+def _unusual_cpu(cpu: str | None) -> str:
+    return "" if cpu in (None, "x86_64") else f", {cpu}"
 
 
 def _tally(healths: Iterable[Health]) -> str:

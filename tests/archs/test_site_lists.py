@@ -62,7 +62,7 @@ def test_slurms_own_output(name, expected, pasted):
         ((SAMPLES / "sinfo-partitions.txt").read_text(), "7.0 8.0", "no type on partition new"),
         ("NODELIST GRES\nh[1-4] gpu:4\nv1 gpu:v100:1", "7.0", "no type on h[1-4]"),
         ("h1 gpu:4 ib\nh2 gpu:4 h100,a100", "", "no type on h1, h2"),
-        ("NodeName=m1 Gres=gpu:mi250:8", "", "type 'mi250' on m1"),
+        ("NodeName=m1 Gres=gpu:zx9:8", "", "type 'zx9' on m1"),
         ("NodeName=m1 Gres=gpu:a100:1,gpu:other:1 Features=a100", "8.0", "type 'other' on m1"),
         ("gpu:a100:1,gpu:other:1", "8.0", "type 'other'"),
         ("V100,gpu:4", "7.0", "no type"),

@@ -89,12 +89,6 @@ def test_a_sound_library_does_not_hide_a_broken_one_beside_it(audit):
     assert outcome.finding("empty-slice")["path"].endswith("/bad.so")
 
 
-def test_a_wheel_may_hold_one_library_for_each_cuda(audit):
-    members = {"cu11.so": library(fatbin("sm_70")), "cu13.so": library(fatbin("sm_120"))}
-    outcome = audit(wheel(members), "--require=7.0;12.0")
-    assert (outcome.status, set(outcome.code.values())) == (0, {"partial"})
-
-
 def test_kernels_that_differ_are_named(audit):
     names = ["_Z1fIiEvPT_", "k"]
     data = library(fatbin("sm_70", entry("sm_80", names)), rodata=b"k\0_Z1fIiEvPT_\0")

@@ -77,7 +77,7 @@ def test_a_sites_severity_holds_with_or_without_strict(severity, status, options
 
 @pytest.mark.parametrize(
     ("rule", "rodata", "gpus", "left"),
-    [("empty-slice", b"k\0", "V100", []), ("unregistered", b"", "H100", ["no-code"])],
+    [("empty-slice", b"k\0", "V100", []), ("unregistered", b"", "A100,H100", ["no-code"])],
 )
 def test_a_waiver_hides_its_own_fault_and_no_other(rule, rodata, gpus, left):
     data = library(fatbin("sm_80", entry("sm_70", [])), rodata=rodata)

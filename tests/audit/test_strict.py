@@ -163,7 +163,7 @@ def test_the_summary_names_the_part_that_lacks_a_gpu(summary):
     }
     assert summary(members, "--require=9.0") == "Has code for 9.0."
     assert summary(members, "--require=9.0;12.0").startswith(
-        "No error for 9.0, 12.0: 1 warning. Gaps: x/fa3.so has nothing for 12.0."
+        "Failed: 1 error. Gaps: x/fa3.so has nothing for 12.0."
     )
 
 

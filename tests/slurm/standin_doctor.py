@@ -1,6 +1,6 @@
 """The doctor as a Slurm job, on the real launcher and the stand-in driver of its node.
 
-Usage: python -m tests.slurm.standin_doctor FOLDER --json
+Usage: python -m tests.slurm.standin_doctor FOLDER [--python PYTHON] --json
 
 The arithmetic is left out, with torch: tests/cli/test_doctor.py covers it, in the emulator.
 """
@@ -32,6 +32,8 @@ def run(folder, *arguments):
     name = os.environ["SLURMD_NODENAME"]
     plan = json.loads((folder / "plan.json").read_text())
     job = {"pid": os.getpid(), "account": os.environ.get("SLURM_JOB_ACCOUNT")}
+    job |= {key: os.environ.get(f"SLURM_JOB_{key.upper()}") for key in ("partition", "reservation")}
+    job["arguments"] = arguments
     (folder / f"{name}.partial").write_text(json.dumps(job))
     (folder / f"{name}.partial").replace(folder / f"{name}.job")
     if name in plan["hanging"]:
@@ -46,7 +48,7 @@ def run(folder, *arguments):
         mock.patch.dict(sys.modules, {"evoformer.doctor.checks": CHECKS}),
         machine.Machine(Path(scratch), gpus, version=plan["versions"].get(name, 12090)).active(),
     ):
-        return main(["doctor", *arguments])
+        return main(["doctor", arguments[-1]])
 
 
 if __name__ == "__main__":

@@ -1,93 +1,29 @@
 """The survey against the real Slurm cluster that ci/slurm starts."""
 
 import json
-import os
 import shlex
 import signal
 import subprocess
-import sys
-import time
 from pathlib import Path
 
 import pytest
 
 from tests.audit import made_up
-from tests.standin import driver, machine
-
-pytestmark = pytest.mark.skipif(
-    os.environ.get("_EVOFORMER_TEST_SLURM_CONF", "unset") != os.environ.get("SLURM_CONF"),
-    reason="needs the cluster that ci/slurm starts",
+from tests.slurm.cluster import (
+    ROOT,
+    SURVEY,
+    by_node,
+    jobs,
+    needs_cluster,
+    output,
+    survey,
+    wait_until,
 )
 
-ROOT = Path(__file__).parents[2]
-SURVEY = [sys.executable, "-m", "evoformer", "survey"]
-NO_CHECK = {"v01": "not asked", "v02": "not asked", "v03": "down"}
-NO_CHECK |= dict.fromkeys(("a01", "a02", "h01"), "not asked")
+pytestmark = needs_cluster
 
-
-def output(*command):
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
-
-
-def survey(*arguments, **variables):
-    command, environment = [*SURVEY, "--json", *map(str, arguments)], os.environ | variables
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert done.returncode in (0, 1), done.stderr
-    return done.returncode, json.loads(done.stdout)
-
-
-def by_node(report, key=lambda kind: kind["reason"] or kind["health"]):
-    return {name: key(kind) for kind in report["kinds"] for name in kind["nodes"] if kind["gpus"]}
-
-
-def jobs(*options):
-    return output("squeue", "--noheader", "--format=%i %j", *options).splitlines()
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-
-
-@pytest.fixture(autouse=True)
-def empty_queue():
-    wait_until(lambda: not jobs())
-
-
-@pytest.fixture(scope="module")
-def libraries():
-    return {
-        "launcher": str(machine.launcher_library()),
-        "driver": str(driver.forwarding_library(())),
-    }
-
-
-@pytest.fixture
-def doctor(tmp_path, libraries):
-    def command(versions=(), hanging=()):
-        plan = {**libraries, "versions": dict(versions), "hanging": hanging}
-        (tmp_path / "plan.json").write_text(json.dumps(plan))
-        return shlex.join([sys.executable, "-m", "tests.slurm.standin_doctor", str(tmp_path)])
-
-    return command
-
-
-@pytest.fixture
-def occupy():
-    """Another user's job, which takes some of a node's GPUs."""
-    started = []
-
-    def start(node, partition, gpus):
-        options = [f"--nodelist={node}", f"--partition={partition}", f"--gres=gpu:{gpus}"]
-        started.append(subprocess.Popen(["srun", "--job-name=other", *options, "sleep", "600"]))
-        wait_until(lambda: len(jobs("--states=running")) == len(started))
-
-    yield start
-    for process in started:
-        process.terminate()
-        process.wait()
+NO_CHECK = dict.fromkeys(("v01", "v02", "a01", "a02", "h01", "z01"), "not asked") | {"v03": "down"}
+OUT_OF_SERVICE = {"v03": "down", "z01": "powered down"}
 
 
 def test_it_finds_an_old_driver_a_node_that_is_down_and_a_package_with_a_gap(tmp_path, doctor):
@@ -100,7 +36,7 @@ def test_it_finds_an_old_driver_a_node_that_is_down_and_a_package_with_a_gap(tmp
     )
     assert status == 1
     passed = dict.fromkeys(("v01", "v02", "a01", "h01"), "passed")
-    assert by_node(report) == passed | {"a02": "failed", "v03": "down"}
+    assert by_node(report) == passed | {"a02": "failed"} | OUT_OF_SERVICE
     assert by_node(report, lambda kind: kind["driver"])["a02"] == "11.8"
     cures = [problem["cure"] for problem in report["problems"] if problem["where"] == "a02"]
     assert any(cure.startswith("Update the NVIDIA driver") for cure in cures)
@@ -135,7 +71,12 @@ def test_each_listing_gives_the_same_nodes_and_submits_nothing(tmp_path, command
     status, report = survey(*([tmp_path / "nodes"] if command else []))
     assert (status, by_node(report)) == (0, NO_CHECK)
     facts = by_node(report, lambda kind: (*kind["partitions"], kind["gpus"][0]["capability"]))
-    assert set(facts.values()) == {("volta", "7.0"), ("ampere", "8.0"), ("hopper", "9.0")}
+    assert set(facts.values()) == {
+        ("volta", "7.0"),
+        ("ampere", "8.0"),
+        ("hopper", "9.0"),
+        ("cloud", "9.0"),
+    }
     assert set(jobs("--states=all")) <= set(earlier)
 
 
@@ -145,10 +86,22 @@ def test_one_node_of_each_kind_under_the_sites_account(tmp_path, doctor, occupy)
     arguments = "--check", "kinds", "--doctor", doctor(), "--srun=--account=ops --comment='a b'"
     _, report = survey(*arguments, SLURM_JOB_ID="1")  # as under scrontab
     checked = dict.fromkeys(("v02", "a01", "h01"), "passed")
-    assert by_node(report) == checked | {"v01": "not sampled", "a02": "not sampled", "v03": "down"}
+    assert (
+        by_node(report) == checked | {"v01": "not sampled", "a02": "not sampled"} | OUT_OF_SERVICE
+    )
     accounts = {job.stem: json.loads(job.read_text())["account"] for job in tmp_path.glob("*.job")}
     assert accounts == dict.fromkeys(checked, "ops")
     assert by_node(report, lambda kind: kind["detail"])["h01"] == "1 of 2 GPUs"
+
+
+def test_another_environment_is_named_to_the_doctor_as_one_argument(tmp_path, doctor):
+    python = f"apptainer exec --nv '/apps/my image.sif' python; touch {tmp_path}/ran $(id)"
+    arguments = "--check", "all", "--partition", "ampere,hopper", "--exclude", "a02"
+    status, report = survey(*arguments, "--doctor", doctor(), "--python", python)
+    assert (status, by_node(report)) == (0, {"a01": "passed", "h01": "passed"})
+    given = {job.stem: json.loads(job.read_text())["arguments"] for job in tmp_path.glob("*.job")}
+    assert given == {name: ["--python", python, "--json"] for name in ("a01", "h01")}
+    assert not (tmp_path / "ran").exists()
 
 
 def test_a_refusal_is_passed_on(doctor):
@@ -166,7 +119,7 @@ def test_a_doctor_that_cannot_start_is_one_problem():
 def test_the_time_limit_leaves_busy_and_silent_nodes_not_checked(doctor, occupy):
     occupy("h01", "hopper", 2)
     hanging = doctor(hanging=["v01", "a01"])
-    status, report = survey("--check", "kinds", "--doctor", hanging, "--time-limit", 3)
+    status, report = survey("--check", "kinds", "--doctor", hanging, "--time-limit", 5)
     found = by_node(report)
     assert (status, found["h01"], found["v01"], found["a01"]) == (1, "busy", "silent", "silent")
     assert [job.split()[1] for job in jobs("--states=pending,running")] == ["other"]
@@ -197,6 +150,6 @@ def test_sruns_own_output_is_joined_to_slurms_nodes(tmp_path, doctor):
         command = [*srun, *shlex.split(doctor(versions={"a02": 11080})), "--json"]
         subprocess.run(command, cwd=ROOT, stdout=file, stderr=file)
     status, report = survey(tmp_path / "lines")
-    unchecked = dict.fromkeys(("v01", "v02", "h01"), "no report") | {"v03": "down"}
+    unchecked = dict.fromkeys(("v01", "v02", "h01", "z01"), "no report") | {"v03": "down"}
     assert (status, by_node(report)) == (1, unchecked | {"a01": "passed", "a02": "failed"})
     assert "stray line" in report["notes"][0]

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from evoformer.archs import text_files
 from evoformer.errors import EvoformerError
 from evoformer.survey import inputs
 from tests.survey.made_up import OLD_DRIVER, RELEASED, SINFO, report, reports
@@ -92,7 +93,6 @@ def labelled(text):
     "saved",
     [
         lambda text: "\ufeff" + text.replace("\n", "  \r\n"),
-        lambda text: text.encode("utf-16"),
         lambda text: text.replace("\n", ""),
         lambda text: json.dumps([json.loads(line) for line in text.splitlines()], indent=2),
         lambda text: "".join(json.dumps(json.loads(s), indent=2) + "\n" for s in text.splitlines()),
@@ -160,7 +160,9 @@ def test_the_doctor_names_an_unknown_gpu_and_catches_a_wrong_type(survey, write)
 @pytest.mark.parametrize(
     ("content", "arguments", "said"),
     [
-        ("", [], "not a list of Slurm's nodes"),
+        ("", [], "not a list of nodes"),
+        (SINFO.encode("utf-16"), [], "save it as UTF-8"),
+        (SINFO.encode("utf-16-be"), [], "save it as UTF-8"),
         ("n1 gpu:v100:4", [], "with its heading"),
         (b"PK\3\4\xff\0\0", [], "--software"),
         ("PARTITION AVAIL NODELIST\ngpu up n1", [], "no GRES column"),
@@ -188,7 +190,7 @@ def test_with_no_file_and_no_slurm(survey):
 
 
 def test_a_huge_file_is_refused_unread(survey, write):
-    os.truncate(*write(f=""), inputs.MAX_BYTES + 1)
+    os.truncate(*write(f=""), text_files.MAX_BYTES + 1)
     assert "limit" in survey("f")["error"]
 
 

@@ -26,7 +26,8 @@ class Page(HTMLParser):
 def test_a_small_cluster(screen, write):
     output = screen(*write(s=SINFO, d=reports(a02="11.8")))
     assert output == (
-        "6 GPU nodes in 3 partitions: 5 passed, 1 failed. No GPU is listed for 9 other nodes.\n\n"
+        "6 GPU nodes in 3 partitions: 5 passed, 1 failed. "
+        "No NVIDIA GPU is listed for 9 other nodes.\n\n"
         "Partition  GPUs               Driver  torch   Health    Nodes\n"
         "ampere     2 x a100_80 (8.0)  11.8    2.10.0  1 failed  a02\n"
         "ampere     2 x a100_80 (8.0)  12.9    2.10.0  1 passed  a01\n"

@@ -5,6 +5,7 @@ import os
 from evoformer._binary import elf
 from evoformer._binary.cubin import read_cubin
 from evoformer._binary.ptx import read_ptx
+from evoformer.archs import cpus
 from evoformer.audit.inventory import Binary, Inventory
 from evoformer.audit.reader import compilers
 from evoformer.audit.reader.fatbin import read_fatbins
@@ -23,6 +24,7 @@ def read_code(kind: Format, source: Source, binary: Binary, inventory: Inventory
         binary.fatbins.append([read_cubin(source)])
     elif header.is_64_bit_little_endian and header.kind != elf.CORE_DUMP:
         file = elf.Elf(source, header)
+        binary.cpu = cpus.BY_ELF_MACHINE.get(header.machine)
         read_host(file, binary)
         if compiler := compilers.find_compiler(file, binary.path, binary.package):
             if os.path.basename(os.path.dirname(binary.path)) != "stubs":  # only for the linker

@@ -68,6 +68,20 @@ def decompress(compression: str, packed: bytes, size: int) -> Iterator[bytearray
     return _lz4(packed, size) if compression == LZ4 else _zstd(packed, size)
 
 
+def decompress_block(compression: str, packed: bytes, most: int) -> bytes:
+    """For a small block whose size is not stated."""
+    module = _decoder({"xz": "lzma", LZ4: "lz4.block", ZSTD: "zstandard"}.get(compression, "zlib"))
+    try:
+        if compression == LZ4:
+            return bytes(module.decompress(packed, uncompressed_size=most))
+        if compression == ZSTD:
+            return bytes(_zstd_context(module).stream_reader(packed).read(most))
+        decoder = module.LZMADecompressor() if compression == "xz" else module.decompressobj()
+        return bytes(decoder.decompress(packed, most))
+    except Exception as error:  # the decoders' errors share no other base
+        raise Unreadable(f"it is corrupt, or cannot be decompressed ({error})") from None
+
+
 def _lz4(packed: bytes, size: int) -> Iterator[bytearray]:
     block = _decoder("lz4.block")
     if not 0 < size <= _LZ4_MAX_RATIO * len(packed):

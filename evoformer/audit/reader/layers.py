@@ -9,6 +9,8 @@ from typing import NamedTuple
 from evoformer.audit.reader.limits import MAX_LISTING_BYTES, check_count
 from evoformer.audit.reader.sources import Source, Window
 
+WHITEOUT, OPAQUE = ".wh.", ".wh..wh..opq"  # the names by which a layer deletes
+
 _listed = itertools.count()
 
 

@@ -1,4 +1,4 @@
-"""Finds the images in what `docker save` writes and in an OCI layout, packed or not."""
+"""Finds the images in what `docker save` writes, in an OCI layout, and so in an OCI-SIF."""
 
 import json
 import posixpath
@@ -17,10 +17,14 @@ from evoformer.audit.reader.limits import (
 )
 from evoformer.audit.reader.rootfs import RootFileSystem
 from evoformer.audit.reader.sources import Opener
+from evoformer.audit.reader.squashfs import MAGIC as SQUASHFS_MAGIC
+from evoformer.audit.reader.squashfs import list_overlay
+from evoformer.audit.reader.streams import on_disk
 from evoformer.audit.reader.tar import list_tar
 
 _OCI_MARK, _OCI_INDEX, _DOCKER_INDEX = "oci-layout", "index.json", "manifest.json"
 _NAME_KEYS = ("io.containerd.image.name", "org.opencontainers.image.ref.name")
+_SIF_LAYER = "application/vnd.sylabs.image.layer."
 _MAX_MANIFESTS = 8 * MAX_CONTAINER_IMAGES  # indexes and attestations count too
 
 
@@ -28,6 +32,7 @@ _MAX_MANIFESTS = 8 * MAX_CONTAINER_IMAGES  # indexes and attestations count too
 class ContainerImage:
     name: str
     layers: list[str]  # paths, the lowest first
+    index: str = ""  # the blob that lists it among an image's platforms
 
 
 def find_layouts(files: Mapping[str, Opener]) -> list[str]:
@@ -58,7 +63,7 @@ class Layout:
         is_oci = self._path(_OCI_MARK) in files
         try:
             found = self._oci_images(self._json(_OCI_INDEX)) if is_oci else self._docker_images()
-            self.images = list(found)
+            self.images = self._pulled(list(found))
         except (AttributeError, LookupError, TypeError, RecursionError):
             raise Unreadable("it is corrupt: its list of images is not of the right form") from None
         if not self.images and not self._seen:
@@ -96,10 +101,23 @@ class Layout:
             system.apply(layer, has_whiteouts=True)
         return system
 
+    def _pulled(self, images: list[ContainerImage]) -> list[ContainerImage]:
+        """Docker may keep every platform's manifest, though it fetched the layers of only one."""
+        whole = [image for image in images if all(path in self._files for path in image.layers)]
+
+        def is_left_out(image: ContainerImage) -> bool:
+            siblings = [other for other in whole if image.index and other.index == image.index]
+            own = set(image.layers).difference(*(other.layers for other in siblings))
+            return bool(siblings and own) and own.isdisjoint(self._files)
+
+        return [image for image in images if not is_left_out(image)]
+
     def _list_layer(self, path: str) -> Layer:
         source = self._stack.enter_context(self._files[path]())
         if self._sizes.get(path, source.size) != source.size:
             raise Unreadable("it is cut off or corrupt: it is not of the manifest's size")
+        if SQUASHFS_MAGIC.match(source.head(32)):
+            return list_overlay(self._stack.enter_context(on_disk(source)))
         return list_tar(decompressed(source), needs_end_mark=False)  # some builders write none
 
     def _docker_images(self) -> Iterator[ContainerImage]:
@@ -107,7 +125,9 @@ class Layout:
             name = str((image.get("RepoTags") or [""])[0])
             yield ContainerImage(name, [self._path(layer) for layer in image["Layers"] or ()])
 
-    def _oci_images(self, index: Any, name: str | None = None) -> Iterator[ContainerImage]:
+    def _oci_images(
+        self, index: Any, name: str | None = None, index_blob: str = ""
+    ) -> Iterator[ContainerImage]:
         entries = index["manifests"]
         if name is not None:  # an image's own index lists all its platforms, saved or not
             saved = [entry for entry in entries if self._path(_blob_name(entry)) in self._files]
@@ -119,19 +139,21 @@ class Layout:
             check_count(len(self._seen), "manifests", _MAX_MANIFESTS)
             manifest, label = self._json(blob), _label(entry, name)
             if "manifests" in manifest:
-                yield from self._oci_images(manifest, label)
-            elif layers := self._tar_layers(manifest):
-                yield ContainerImage(label, layers)
+                yield from self._oci_images(manifest, label, blob)
+            elif layers := self._layers_of(manifest):
+                yield ContainerImage(label, layers, index_blob)
 
-    def _tar_layers(self, manifest: Any) -> list[str]:
+    def _layers_of(self, manifest: Any) -> list[str]:
         """Other blobs, such as an attestation or a SIF, are read as ordinary files."""
         paths = []
         for layer in manifest["layers"]:
-            if ".tar" in layer["mediaType"]:
+            if ".tar" in layer["mediaType"] or layer["mediaType"].startswith(_SIF_LAYER):
                 paths.append(self._path(_blob_name(layer)))
                 self._sizes[paths[-1]] = layer["size"]
                 if layer["mediaType"].endswith("+encrypted"):
                     self._layers[paths[-1]] = "it is encrypted, so decrypt the image first"
+                elif layer["mediaType"].endswith(".ext3"):
+                    self._layers[paths[-1]] = "it is ext3, so seal the overlay first"
         return paths
 
     def _json(self, name: str) -> Any:

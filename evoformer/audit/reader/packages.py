@@ -11,7 +11,7 @@ from evoformer.audit.reader.limits import Unreadable
 from evoformer.audit.reader.rootfs import RootFileSystem
 from evoformer.audit.reader.sif import list_sif
 from evoformer.audit.reader.sources import Opener, Source, opener_of
-from evoformer.audit.reader.squashfs import list_squashfs
+from evoformer.audit.reader.squashfs import list_overlay, list_squashfs
 from evoformer.audit.reader.tar import list_tar
 
 
@@ -40,9 +40,12 @@ def open_package(kind: Format, source: Source, path: str) -> Iterator[OpenPackag
 def _open_sif(source: Source, package: OpenPackage) -> None:
     sif = list_sif(source)
     package.faults = sif.faults
-    for layer in sif.layers:
-        # An overlay deletes a file by putting a device in its place, which is then not read.
+    for layer in sif.layers[:1]:
         package.system.apply(list_squashfs(layer))
+    for layer in sif.layers[1:]:
+        package.system.apply(list_overlay(layer), has_whiteouts=True)
+    for name, blob in sif.layout.items():
+        package.others[f"{package.system.root}/{name}"] = opener_of(blob)
     for number, other in sif.others.items():
         package.others[f"{package.system.root}[{number}]"] = opener_of(other)
 

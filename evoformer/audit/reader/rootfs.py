@@ -7,12 +7,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from evoformer.audit.reader.layers import Contents, Kind, Layer, Member, below_root
+from evoformer.audit.reader.layers import (
+    OPAQUE,
+    WHITEOUT,
+    Contents,
+    Kind,
+    Layer,
+    Member,
+    below_root,
+)
 from evoformer.audit.reader.limits import Unreadable, check_count
 from evoformer.audit.reader.sources import Source
 from evoformer.audit.reader.tree import DirEntry, FileSystem
 
-_WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
 _MAX_LINKS = 40  # in one path, as in Linux
 
 Folder = dict[str, "Folder | Member"]
@@ -109,10 +116,10 @@ class RootFileSystem(FileSystem):
         parent, name = posixpath.split(whiteout)
         with suppress(OSError):
             folder = self._folder(parent)
-            if name == _OPAQUE:
+            if name == OPAQUE:
                 folder.clear()
             else:
-                folder.pop(name.removeprefix(_WHITEOUT), None)
+                folder.pop(name.removeprefix(WHITEOUT), None)
 
     def _put(self, folder: Folder, name: str, node: Folder | Member) -> None:
         self._count += name not in folder
@@ -176,7 +183,7 @@ class _Entry:
 
 
 def _is_whiteout(member: Member) -> bool:
-    return posixpath.basename(member.name).startswith(_WHITEOUT)
+    return posixpath.basename(member.name).startswith(WHITEOUT)
 
 
 def _os_error(code: int) -> OSError:

@@ -6,17 +6,20 @@ from collections.abc import Callable, Container, Hashable, Iterable, Iterator, M
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import NamedTuple
 
-from evoformer.audit.inventory import Binary, Inventory, RuntimeCompiler, UnreadData
+from evoformer._binary import elf
+from evoformer.archs import cpus
+from evoformer.audit.inventory import Binary, Framework, Inventory, RuntimeCompiler, UnreadData
 from evoformer.audit.reader import archives, formats, oci, own
 from evoformer.audit.reader.code import read_code
 from evoformer.audit.reader.compression import decompressed
 from evoformer.audit.reader.formats import Format
+from evoformer.audit.reader.frameworks import find_framework
 from evoformer.audit.reader.limits import Unreadable, check_nesting, within_memory
 from evoformer.audit.reader.packages import open_package
 from evoformer.audit.reader.sources import Opener, Source, open_file, opener_of
 from evoformer.audit.reader.streams import on_disk
 from evoformer.audit.reader.tree import FileSystem, list_tree
-from evoformer.runtime.manifest import MANIFEST_NAME
+from evoformer.runtime.manifest import LAUNCHER_NAME, MANIFEST_NAME
 
 _FORMATS = (
     "a wheel, conda package, container image, tar file, library, object file, executable, cubin, "
@@ -37,23 +40,27 @@ class _Files(NamedTuple):
     package_of: Callable[[str], str]
     depth: int  # how many archives they are inside
     special: Container[str] = ()
-    tar_file: str | None = None  # which holds them, and is no level of nesting if it is an image's
+    # The tar file or SIF that holds them, which is no level of nesting if it is an image's.
+    wrapper: str | None = None
 
 
 class _Scanner:
     def __init__(self, on_file: Callable[[str], None]) -> None:
         self.inventory = Inventory()
         self._on_file = on_file
+        self._path = ""  # the PATH that is being read
         self._seen: set[tuple[str, Hashable]] = set()
 
     def read_path(self, path: str) -> None:
         inventory = self.inventory
-        lists: tuple[Sequence[Binary | RuntimeCompiler | UnreadData], ...] = (
+        lists: tuple[Sequence[Binary | RuntimeCompiler | UnreadData | Framework], ...] = (
             inventory.binaries,
             inventory.compilers,
             inventory.compiler_users,
             inventory.unread_data,
+            inventory.frameworks,
         )
+        self._path = path
         sizes = list(map(len, lists))
         try:
             if os.path.isdir(path):
@@ -90,14 +97,15 @@ class _Scanner:
             try:
                 self._read_layout(path, files, done)
             except Unreadable as fault:
-                if path == files.tar_file:
+                if path == files.wrapper:
                     raise
                 self._add_fault(path, path, fault)
         for path in own.find_own_folders(files.openers):
             self._on_file(path)
             folder = own.OwnFolder(path, files.openers, files.special)
             package = files.package_of(os.path.join(path, MANIFEST_NAME))
-            self.inventory.binaries.append(folder.read(package))
+            self.inventory.binaries.append(binary := folder.read(package))
+            binary.cpu = _cpu_of(files.openers.get(os.path.join(path, LAUNCHER_NAME)))
             done |= folder.files_read
             self.inventory.unusable |= folder.unusable
         binaries, found = self.inventory.binaries, {}
@@ -117,6 +125,8 @@ class _Scanner:
             with opener() as file:
                 if file.identity is not None and (within, file.identity) in self._seen:
                     return  # a second name, such as libx.so beside libx.so.1
+                if framework := find_framework(file, path, package):
+                    self.inventory.frameworks.append(framework)
                 with _identified(file, path, False) as (kind, source):
                     if kind in formats.PACKAGES:
                         package = path
@@ -135,7 +145,10 @@ class _Scanner:
         if kind in formats.NOT_READ:
             raise Unreadable(f"it is {kind.value}, which is not read, so unpack or mount it first")
         if kind not in formats.ARCHIVES:
-            read_code(kind, source, Binary(path, package), self.inventory)
+            read_code(kind, source, binary := Binary(path, package), self.inventory)
+            if binary.cpu:
+                for owner in package, self._path:
+                    self.inventory.cpus.setdefault(owner, set()).add(binary.cpu)
             return
         check_nesting(depth)
         if kind is Format.AR:
@@ -149,10 +162,11 @@ class _Scanner:
                 for fault in opened.faults:
                     self._add_fault(path, package, fault)
                 self._read_tree(path, opened.system, depth + 1, is_tar=kind is Format.TAR)
-                self._read_files(_Files(opened.others, lambda _: package, depth + 1))
+                wrapper = path if kind is Format.SIF else None
+                self._read_files(_Files(opened.others, lambda _: package, depth + 1, (), wrapper))
 
     def _read_layout(self, folder: str, files: _Files, done: set[str]) -> None:
-        depth = files.depth - (folder == files.tar_file)
+        depth = files.depth - (folder == files.wrapper)
         check_nesting(depth)
         with ExitStack() as stack:
             layout = oci.Layout(folder, files.openers, stack)
@@ -187,6 +201,14 @@ def _identified(file: Source, path: str, is_named: bool) -> Iterator[tuple[Forma
             else:
                 file.hold(0, file.size)
         yield kind, source
+
+
+def _cpu_of(launcher: Opener | None) -> str | None:
+    with suppress(Unreadable):
+        if launcher:
+            with launcher() as source:
+                return cpus.BY_ELF_MACHINE.get(elf.read_header(source).machine)
+    return None
 
 
 def _may_hold_kernels(binary: Binary) -> bool:

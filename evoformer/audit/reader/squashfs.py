@@ -13,8 +13,9 @@ from contextlib import closing
 from typing import IO
 
 from evoformer.audit.reader import limits
-from evoformer.audit.reader.layers import Contents, Kind, Layer, Member
+from evoformer.audit.reader.layers import OPAQUE, Contents, Kind, Layer, Member
 from evoformer.audit.reader.limits import Unreadable, check_count
+from evoformer.audit.reader.opaque import opaque_folders
 from evoformer.audit.reader.sources import Source
 from evoformer.audit.reader.streams import CHUNK, Stream
 
@@ -55,6 +56,14 @@ def list_squashfs(source: Source) -> Layer:
             layer.add(Member(os.fsdecode(name), Kind.FOLDER if kind == b"d" else Kind.SPECIAL))
     if len(layer.members) < inodes:
         raise Unreadable("it is corrupt, or `unsquashfs` lists only a part of it")
+    return layer
+
+
+def list_overlay(source: Source) -> Layer:
+    """It deletes a file by putting a device in its place, which is then not read."""
+    layer = list_squashfs(source)
+    for folder in opaque_folders(source):
+        layer.add(Member(f"{folder}/{OPAQUE}", Kind.SPECIAL))
     return layer
 
 

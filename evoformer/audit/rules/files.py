@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from evoformer.archs.targets import Target
+from evoformer.audit import coverage
 from evoformer.audit.coverage import Code
 from evoformer.audit.inventory import Binary, kernels_of
 from evoformer.audit.packages import FileCoverage
@@ -23,7 +24,7 @@ def check_file(file: FileCoverage, demand: Demand) -> Iterator[Finding]:
         yield from _unregistered(binary, demand)
         yield from _empty_slices(file, demand)
         yield from kernels.check_missing(file, demand)
-    yield from kernels.check_hollow(file, demand)
+    yield from kernels.check_near_empty(file, demand)
 
 
 def _damaged(file: FileCoverage, demand: Demand) -> Iterator[Finding]:
@@ -61,14 +62,26 @@ def _undecoded(file: FileCoverage, demand: Demand) -> Iterator[Finding]:
 
 
 def _unregistered(binary: Binary, demand: Demand) -> Iterator[Finding]:
-    if binary.unregistered:
-        names = tuple(sorted(binary.unregistered))
-        message = (
-            f"the host code never registers {counted(len(names), 'kernel')} in its slices, so no "
-            "GPU can launch them. nvcc registers only the kernels of the last -gencode: keep "
-            "__CUDA_ARCH__ from deciding which kernels exist, and rebuild."
-        )
-        yield Finding(Severity.ERROR, "unregistered", binary.path, message, demand.required, names)
+    """It concerns only the GPUs that load a slice with such a kernel."""
+    if not binary.unregistered:
+        return
+    gpus, targets = set(), set()
+    for fatbin in binary.fatbins:
+        faulty = [image for image in fatbin if not binary.unregistered.isdisjoint(image.kernels)]
+        targets |= {image.target for image in faulty}
+        loaded = coverage.loaded_by(fatbin, demand.required, demand.driver)
+        for gpu, images in zip(demand.required, loaded, strict=True):
+            if any(image in faulty for image in images):
+                gpus.add(gpu)
+    names = tuple(sorted(binary.unregistered))
+    message = (
+        f"the host code never registers {counted(len(names), 'kernel')} in its slices for "
+        f"{listed(sorted(targets))}, so they cannot be launched: nvcc registers only the kernels "
+        "of the last -gencode. Rebuild it so that __CUDA_ARCH__ does not decide which kernels "
+        "exist."
+    )
+    severity = Severity.ERROR if gpus or not demand.required else Severity.NOTE
+    yield Finding(severity, "unregistered", binary.path, message, tuple(sorted(gpus)), names)
 
 
 def _empty_slices(file: FileCoverage, demand: Demand) -> Iterator[Finding]:

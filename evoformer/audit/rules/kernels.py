@@ -1,4 +1,4 @@
-"""Findings about single kernels: those that a slice lacks, and those that are hollow in it."""
+"""Findings about single kernels: those that a slice lacks, or has next to no code for."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -25,6 +25,7 @@ _ByTarget = dict[Target, set[str]]
 class _Gaps:
     """If any is in a slice that a required GPU loads, these are only such gaps."""
 
+    is_intended: bool
     kernels: _ByTarget = field(default_factory=lambda: defaultdict(set))
     gpus: set[Version] = field(default_factory=set)
 
@@ -34,16 +35,20 @@ class _Gaps:
 
 
 def check_missing(file: FileCoverage, demand: Demand) -> Iterator[Finding]:
-    gaps = _find(file, demand, _missing)
-    if gaps.kernels:
+    def missing(fatbin: Fatbin) -> _ByTarget:
+        # No slice needs a kernel that the host cannot launch.
+        found = {t: names - file.binary.unregistered for t, names in _missing(fatbin).items()}
+        return {target: names for target, names in found.items() if names}
+
+    for gaps in _find(file, demand, missing):
         counts = [f"{target} lacks {len(names)}" for target, names in sorted(gaps.kernels.items())]
         message = f"its slices hold different kernels: {listed(counts, _TARGETS_SHOWN)}."
-        yield _finding(file, gaps, Severity.WARNING, "kernels-differ", message)
+        severity = Severity.WARNING if gaps.gpus or not demand.required else Severity.NOTE
+        yield _finding(file, gaps, severity, "kernels-differ", message)
 
 
-def check_hollow(file: FileCoverage, demand: Demand) -> Iterator[Finding]:
-    gaps = _find(file, demand, _hollow)
-    if gaps.kernels:
+def check_near_empty(file: FileCoverage, demand: Demand) -> Iterator[Finding]:
+    for gaps in _find(file, demand, _near_empty):
         message = (
             f"it has {counted(len(gaps.names), 'kernel')} with next to no code for "
             f"{listed(sorted(gaps.kernels))}, and much more for other GPUs. Such a kernel "
@@ -57,29 +62,37 @@ def _finding(
     file: FileCoverage, gaps: _Gaps, severity: Severity, rule: str, message: str
 ) -> Finding:
     path, gpus = file.binary.path, tuple(sorted(gaps.gpus))
-    if by_design.chooses_its_kernels(path):
+    if gaps.is_intended:
         return Finding(Severity.NOTE, "by-design", path, f"{message} {_INTENDED}", gpus, gaps.names)
     if gpus:
         message += f" Rebuild it, or waive this if those are never called on {listed(gpus)}."
     return Finding(severity, rule, path, message, gpus, gaps.names)
 
 
-def _find(file: FileCoverage, demand: Demand, gaps_in: Callable[[Fatbin], _ByTarget]) -> _Gaps:
+def _find(
+    file: FileCoverage, demand: Demand, gaps_in: Callable[[Fatbin], _ByTarget]
+) -> Iterator[_Gaps]:
+    """The gaps that its maker does not intend, and those that it does."""
+    found = [(fatbin, gaps) for fatbin in file.binary.fatbins if (gaps := gaps_in(fatbin))]
+    every = set[str]().union(*(names for _, gaps in found for names in gaps.values()))
+    intended = by_design.chosen_by_host(file.binary.path, every)
     gpus, lacking = demand.required, demand.having(Code.NONE, file.gpus)
-    elsewhere, required = _Gaps(), _Gaps()
-    for fatbin in file.binary.fatbins:
-        if not (found := gaps_in(fatbin)):
-            continue
-        unloaded = set(found)
-        for gpu, images in zip(gpus, coverage.loaded_by(fatbin, gpus, demand.driver), strict=True):
-            for target in found.keys() & {image.target for image in images}:
-                unloaded.discard(target)
-                if gpu not in lacking:  # one that gets nothing from the file has a graver finding
-                    required.kernels[target] |= found[target]
-                    required.gpus.add(gpu)
-        for target in unloaded:
-            elsewhere.kernels[target] |= found[target]
-    return required if required.gpus else elsewhere
+    for is_intended, kernels in (False, every - intended), (True, intended):
+        elsewhere, required = _Gaps(is_intended), _Gaps(is_intended)
+        for fatbin, gaps in found:
+            gaps = {target: both for target, names in gaps.items() if (both := names & kernels)}
+            unloaded = set(gaps)
+            loaded = coverage.loaded_by(fatbin, gpus, demand.driver)
+            for gpu, images in zip(gpus, loaded, strict=True):
+                for target in gaps.keys() & {image.target for image in images}:
+                    unloaded.discard(target)
+                    if gpu not in lacking:  # one that gets nothing has a graver finding
+                        required.kernels[target] |= gaps[target]
+                        required.gpus.add(gpu)
+            for target in unloaded:
+                elsewhere.kernels[target] |= gaps[target]
+        if required.gpus or elsewhere.kernels:
+            yield required if required.gpus else elsewhere
 
 
 def _missing(fatbin: Fatbin) -> _ByTarget:
@@ -91,7 +104,7 @@ def _missing(fatbin: Fatbin) -> _ByTarget:
     return {target: every - names for target, names in held.items() if len(names) < len(every)}
 
 
-def _hollow(fatbin: Fatbin) -> _ByTarget:
+def _near_empty(fatbin: Fatbin) -> _ByTarget:
     cubins = [image for image in fatbin if not image.target.is_ptx]
     large = {
         name
@@ -99,9 +112,9 @@ def _hollow(fatbin: Fatbin) -> _ByTarget:
         for name, size in image.kernels.items()
         if size >= _NEAR_EMPTY_RATIO * _NEAR_EMPTY_BYTES
     }
-    hollow: _ByTarget = defaultdict(set)
+    found: _ByTarget = defaultdict(set)
     for image in cubins:
         small = {name for name, size in image.kernels.items() if size <= _NEAR_EMPTY_BYTES}
         if names := small & large:
-            hollow[image.target] |= names
-    return hollow
+            found[image.target] |= names
+    return found
