@@ -45,6 +45,7 @@ def included_files(text: str) -> list[str]:
 def read_headless(text: str) -> list[Row]:
     """The rows of `sinfo --noheader`. Empty for any other text, such as a mixed list."""
     lines = [re.sub(r"(?i)\b(?:gres|\w*tres)=", "", line) for line in text.splitlines()]
+    is_padded = any(re.search(r"\S  ", line) for line in lines)
     rows = []
     others: list[str] = []
     for line in filter(str.strip, lines):
@@ -56,7 +57,8 @@ def read_headless(text: str) -> list[Row]:
         name = rest.pop(0).rstrip(":") if rest and rest[0] == words[0] else ""
         rows.append(Row(nodes=name, gres=",".join(resources), features=",".join(rest)))
         others += filter(None, [name, *rest])
-        tables.refuse_full_last_cell(line, rows[-1])
+        if is_padded:
+            tables.refuse_full_last_cell(line, rows[-1])
     gpus = [gpu for row in rows for gpu in gres.gpus_of(row.gres, "")]
     are_gpus = [_names_gpus(word) for word in others]
     if not all(gpu.targets or gpu.is_foreign for gpu in gpus):

@@ -24,26 +24,26 @@ _FILE_NAME = re.compile(r"[./~][\w./-]*|[\w./-]+\.[a-z]{2,4}")
 _PLACES_SHOWN = 8
 
 
-class UnknownGpuError(ArchListError):
-    """Slurm lists GPUs without saying which they are. `gpus` holds those that it does name."""
-
-    def __init__(self, places: dict[str, list[str]], known: set[Target]) -> None:
-        self.gpus = tuple(sorted({target.capability for target in known}))
-        self.unknown = [f"{what}{_located(where)}" for what, where in places.items()]
-        self.cure = f"{gres.NAME_THE_TYPE} Or write the list yourself."
-        others = f" The others are '{';'.join(map(str, self.gpus))}'." if known else ""
-        super().__init__(f"Unknown: {'; '.join(self.unknown)}. {self.cure}{others}")
-
-
 class GpuList(NamedTuple):
-    targets: tuple[Target, ...]  # sorted
-    cpus: frozenset[tuple[Version, str]]  # each GPU with its nodes' CPU type, where the list tells
-    notes: tuple[str, ...]  # about other makers' GPUs
+    targets: tuple[Target, ...] = ()  # sorted
+    cpus: frozenset[tuple[Version, str]] = frozenset()  # each GPU with its nodes' type, if told
+    notes: tuple[str, ...] = ()  # about other makers' GPUs
 
     @property
     def gpus(self) -> tuple[Version, ...]:
         """The compute capabilities, ascending."""
         return tuple(sorted({target.capability for target in self.targets}))
+
+
+class UnknownGpuError(ArchListError):
+    """A listing has GPUs that it does not name. `known` holds the others."""
+
+    def __init__(self, places: dict[str, list[str]], known: GpuList) -> None:
+        self.known, self.gpus = known, known.gpus
+        self.unknown = [f"{what}{_located(where)}" for what, where in places.items()]
+        self.cure = f"{gres.NAME_THE_TYPE} Or write the list yourself."
+        others = f" The others are '{';'.join(map(str, self.gpus))}'." if self.gpus else ""
+        super().__init__(f"Unknown: {'; '.join(self.unknown)}. {self.cure}{others}")
 
 
 def parse_list(text: str) -> GpuList:
@@ -69,13 +69,14 @@ def parse_list(text: str) -> GpuList:
                 foreign[gpu.name].append(row.place)
             elif not gpu.targets:
                 unknown[gres.describe_unknown(gpu.name)].append(row.place)
-    if unknown:
-        raise UnknownGpuError(unknown, targets)
     notes = tuple(gres.describe_foreign(name, _places(where)) for name, where in foreign.items())
+    known = GpuList(tuple(sorted(targets)), frozenset(pairs), notes)
+    if unknown:
+        raise UnknownGpuError(unknown, known)
     if not targets:
         rest = " ".join(notes) or entries.EXAMPLES
         raise ArchListError(f"The list {text[:200]!r} names no GPU. {rest}")
-    return GpuList(tuple(sorted(targets)), frozenset(pairs), notes)
+    return known
 
 
 def read_list(argument: str) -> GpuList:

@@ -54,10 +54,9 @@ def read_table(above: list[str], lines: list[str]) -> Iterator[Row]:
 
 
 def refuse_full_last_cell(line: str, row: Row) -> None:
-    """For a row with no heading, whose columns may be of the default width."""
-    *_, last = cells = line.split()
-    is_padded = len(cells) == 1 or "  " in line
-    if is_padded and len(last) == _DEFAULT_WIDTH and len(line) % _DEFAULT_WIDTH == 0:
+    """For a row of a padded table with no heading, whose columns may be of the default width."""
+    last = line.split()[-1]
+    if len(last) == _DEFAULT_WIDTH and len(line) % _DEFAULT_WIDTH == 0:
         name = "GRES" if gres.is_gres(last) else "FEATURES"
         if _decides_gpus(name, row):
             raise _cut_short(name, line)

@@ -41,9 +41,9 @@ _NAMES_A_GPU = re.compile(r"[sS]m\d\d")
 _XLA_MULTICAST = "stream_executor3gpu19AllReduceKernelImpl"  # XLA asks if the GPUs can multicast
 # Each holds kernels for the newest GPUs, and its package works without it.
 _ADD_ONS = re.compile(
-    r"/(?:xformers/_C_flashattention3?|torchao/_C_(?:cutlass_\d+a|mxfp8)"
-    r"|vllm/(?:vllm_flash_attn/_vllm_fa\d|_flashmla(?:_extension)?|_flashkda|_deepselect)_C)"
-    + _PYTHON_SUFFIX
+    r"/(?:xformers/_C_flashattention3?|torchao/_C_(?:cutlass_\d+a|mxfp8)|libnccl_ep"
+    r"|vllm/(?:vllm_flash_attn/_vllm_fa\d|_flashmla(?:_extension)?|_flashkda|_deepselect)_C"
+    rf"|sgl_kernel/flash(?:mla)?_ops|cuequivariance_ops_torch_ext){_PYTHON_SUFFIX}"
 )
 _TURING = Version(7, 5)
 
@@ -92,8 +92,8 @@ class Intentions:
             absent = frozenset(part for part in gaps if not part.has_empty_slice)
             if absent:
                 return Excuse(absent, "Its maker builds each part for the GPUs that use it.")
-        if _ADD_ONS.search(path) and not any(i.target.loads_on(gpu) for i in binary.images):
-            return Excuse(gaps, "It is for other GPUs, and its package works without it.")
+        if _ADD_ONS.search(path) and gaps and not _is_beyond_the_driver(binary, gpu, codes):
+            return Excuse(gaps, "That code is for other GPUs, and its package works without it.")
         if _is(_TORCH_EXTRAS, path) and gpu in self._torch_gpus:
             return Excuse(gaps | ptx, "torch installs it for every GPU, and works without it.")
         if is_nvidias(path) and Code.PTX in codes and gaps:
@@ -109,6 +109,10 @@ class Intentions:
             )
             return Excuse(gaps, reason, can_fail=True)
         return None
+
+
+def _is_beyond_the_driver(binary: Binary, gpu: Version, codes: set[Code]) -> bool:
+    return codes == {Code.NONE} and any(image.target.loads_on(gpu) for image in binary.images)
 
 
 def _is(libraries: re.Pattern[str], path: str) -> bool:

@@ -68,9 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="have the doctor check this Python's environment; or an image's, by a command such "
         "as 'apptainer exec --nv image.sif python'",
     )
-    add(
-        "--wake", action="append", metavar="NODES", help="check these even if Slurm must start them"
-    )
+    add("--wake", action="append", metavar="NODES", help="powered-down nodes that Slurm may start")
     add(
         "--allow-preemption",
         action="store_true",

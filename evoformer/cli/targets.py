@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from evoformer._table import format_table
 from evoformer.archs.gpus import GPUS, Version
-from evoformer.archs.parser import UnknownGpuError, read_list
+from evoformer.archs.parser import GpuList, UnknownGpuError, read_list
 from evoformer.audit import contents
 from evoformer.cli import options, status
 from evoformer.doctor import torch_builds
@@ -43,13 +43,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    required, unknown, notes = _read_list(arguments.gpus)
-    warnings = [*notes, *_torch_warnings(required, arguments.driver)]
+    listed, unknown = _read_list(arguments.gpus)
+    required = listed.gpus
+    warnings = [*listed.notes, *_torch_warnings(required, arguments.driver)]
     manifest = load_manifest(native_dir())
     forced = os.environ.get("EVOFORMER_TARGET", "").strip() or None
     damage = _find_damage(manifest)
     selections = [
-        _unless_damaged(selection, damage)
+        _unless_on_another_cpu(_unless_damaged(selection, damage), listed)
         for selection in select_each(manifest, required or GPUS, arguments.driver, forced)
     ]
     uncovered = [selection for selection in selections if not selection.module]
@@ -84,17 +85,14 @@ def run(arguments: argparse.Namespace) -> int:
     return status.FINDING if findings or damage or unknown else status.OK
 
 
-def _read_list(words: list[str]) -> tuple[tuple[Version, ...], list[str], tuple[str, ...]]:
-    """The GPUs, a message for each that is listed without saying what it is, and notes."""
-    if not words:
-        return (), [], ()
+def _read_list(words: list[str]) -> tuple[GpuList, list[str]]:
+    """The GPUs, and a message for each that is listed without saying what it is."""
     try:
-        found = read_list(" ".join(words))
+        return read_list(" ".join(words)) if words else GpuList(), []
     except UnknownGpuError as error:
         if not error.gpus:
             raise
-        return error.gpus, [f"{what}. {error.cure}" for what in error.unknown], ()
-    return found.gpus, [], found.notes
+        return error.known, [f"{what}. {error.cure}" for what in error.unknown]
 
 
 def _torch_warnings(gpus: tuple[Version, ...], driver: Version | None) -> list[str]:
@@ -150,3 +148,14 @@ def _unless_damaged(selection: Selection, damage: dict[str, str]) -> Selection:
         return selection
     passed_over = {target: "is the choice, but cannot be loaded"}
     return replace(selection, module=None, passed_over=passed_over, cure=fault)
+
+
+def _unless_on_another_cpu(selection: Selection, listed: GpuList) -> Selection:
+    """The launcher has been checked to be for this machine's CPU type."""
+    own = platform.machine()
+    others = sorted({cpu for gpu, cpu in listed.cpus if gpu == selection.capability} - {own})
+    if not (selection.module and others):
+        return selection
+    passed_over = {selection.module.target: f"is the choice, but this install is for {own} CPUs"}
+    cure = f"Install evoformer's wheel for {others[0]} on those nodes."
+    return replace(selection, module=None, passed_over=passed_over, cure=cure)

@@ -47,7 +47,10 @@ def split(text: str) -> Iterator[dict[str, Any] | str]:
 
 def is_listing_line(line: str) -> bool:
     """A node's Extra, Comment or Reason may hold JSON, which is then no record of ours."""
-    return bool(_LISTING_LINE.match(line.partition("{")[0]))
+    if line.lstrip().startswith(("{", "[")):
+        return False
+    before, _, rest = line.partition("{")
+    return bool(_LISTING_LINE.match(f"{before} {rest.rpartition('}')[2]}"))
 
 
 def _rejoined(text: str) -> str:

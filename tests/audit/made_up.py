@@ -9,8 +9,10 @@ import zstandard
 
 from evoformer.archs.targets import Target
 
+X86, ARM = 62, 183
 
-def elf(sections, machine=62, kind=3, flags=0, version=1, abi=0):
+
+def elf(sections, machine=X86, kind=3, flags=0, version=1, abi=0):
     """Each section is (name, data) or (name, data, type, link). The names' table is section 1."""
     sections = [(*section, 1, 0)[:4] for section in sections]
     names = [b"", b".shstrtab", *(section[0] for section in sections)]
@@ -76,12 +78,23 @@ def fatbin(*entries):
     return struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(body)) + body
 
 
-def library(*fatbins, rodata=b"\0k\0j\0"):
+def library(*fatbins, rodata=b"\0k\0j\0", machine=X86):
     sections = [(b".rodata", rodata)]
     if fatbins:
         sections += [(b".nv_fatbin", b"".join(fatbins))]
         sections += [(b".nvFatBinSegment", bytes(24))]
-    return elf(sections)
+    return elf(sections, machine)
+
+
+def installed(name, files):
+    """A Python distribution's files, as pip leaves them."""
+    record = "".join(f"{path},,\n" for path in files).encode()
+    files = files | {f"{name}.dist-info/RECORD": record}
+    return {f"site-packages/{path}": data for path, data in files.items()}
+
+
+def torch_files(cuda):
+    return {"torch/version.py": f"__version__ = '2.7.1'\ncuda: Optional[str] = {cuda!r}\n".encode()}
 
 
 def wheel(members, method=zipfile.ZIP_DEFLATED):

@@ -69,14 +69,20 @@ def squashfs(folder, *options):
 
 def sif(*partitions):
     """Each is its bytes, its file system and its role."""
-    table, body, start = b"", b"", 128 + 585 * len(partitions)
-    for number, (data, file_system, role) in enumerate(partitions, 1):
-        fields = 0x4004, True, number, 0xF0000001, 0, start + len(body), len(data), len(data)
-        extra = struct.pack("<II3s", file_system, role, b"02")
+    return sif_of_objects(
+        *((0x4004, data, struct.pack("<II3s", *rest, b"02")) for data, *rest in partitions)
+    )
+
+
+def sif_of_objects(*objects):
+    """Each is its kind, its bytes, and what its descriptor holds for that kind."""
+    table, body, start = b"", b"", 128 + 585 * len(objects)
+    for number, (kind, data, extra) in enumerate(objects, 1):
+        fields = kind, True, number, 0xF0000001, 0, start + len(body), len(data), len(data)
         table += struct.pack("<I?IIIqqq32x128s384s", *fields, b"rootfs", extra)
         body += data
     header = b"#!/usr/bin/env run-singularity\n", b"SIF_MAGIC", b"01", b"02"
-    counts = 0, len(partitions), 128, len(table), start, len(body)
+    counts = 0, len(objects), 128, len(table), start, len(body)
     return struct.pack("<32s10s3s3s32x6q", *header, *counts) + table + body
 
 

@@ -118,6 +118,19 @@ def test_each_saved_platform_is_a_package(found):
     assert found(tar(layout.files(index, index))) == expected
 
 
+def test_a_platform_whose_layers_were_never_pulled_is_left_out(found):
+    layout, shared, own = Oci(), tar({"data": b""}), [tar({"a.so": OLD}), tar({"a.so": NEW})]
+    extra = tar({"more": b""})
+    platforms = layout.image(shared, own[0]), layout.image(shared, own[1], extra)
+    files = layout.files(layout.index(*platforms))
+
+    def without(*layers):
+        return tar({name: data for name, data in files.items() if data not in layers})
+
+    assert found(without(own[1], extra)) == {"/a.so": "sm_70"}
+    assert "save the image again" in found(without(extra))["[#2]"]
+
+
 def test_an_unpacked_layout_is_an_image_too(tmp_path):
     write_tree(tmp_path / "op", oci_files(tar({"a.so": OLD}), gzipped(tar({"a.so": NEW}))))
     (binary,) = scan([str(tmp_path)]).binaries

@@ -98,6 +98,15 @@ def test_with_the_old_gpu_alone_there_is_no_kernel(nvcc, ship):
     assert (outcome.status, outcome.rules("error"), outcome.covered) == (1, ["no-device-code"], [])
 
 
+def test_an_unregistered_kernel_fails_only_the_gpus_whose_slice_holds_it(nvcc):
+    source = FAULT.with_name("instance_by_gpu.cu")
+    library = nvcc.build("instances.so", (nvcc.old, "80"), *LIBRARY, source=source)
+    assert Outcome(library, "--require=8.0", "--strict").status == 0
+    outcome = Outcome(library, "--require", nvcc.both)
+    assert (outcome.rules("error"), outcome.covered) == (["unregistered"], ["8.0"])
+    assert outcome.finding("unregistered")["kernels"] == ["void fill<float>(void*)"]
+
+
 def test_a_sound_build_passes_strictly(nvcc, ship):
     library = ship(nvcc.extension("sound", ("80", nvcc.old), "-DSOUND"))
     outcome = Outcome(library, "--require", nvcc.both, "--strict")

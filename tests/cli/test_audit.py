@@ -3,6 +3,7 @@ import json
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +11,7 @@ from evoformer.audit import demangle, terminal
 from evoformer.cli import main
 from tests.audit.made_up import entry, fatbin, library, wheel, write_tree
 
+ROOT = Path(__file__).parents[2]
 SOUND = library(fatbin("sm_70", entry("sm_80", compression="zstd"), "compute_80"))
 
 
@@ -29,6 +31,18 @@ def test_the_table_is_package_by_gpu(capsys):
     ]
     assert "rebuild it with 6.0" in text
     assert "will run" not in text
+
+
+def test_a_long_listing_may_be_a_file_or_standard_input(folder):
+    nodes = [f"NodeName=n{n} CPUTot=4 Gres=gpu:v100:4 Comment={'x' * 999}\n" for n in range(200)]
+    listing = "".join(nodes) + "NodeName=r CPUTot=4 Gres=gpu:mi210:2\n"
+    (folder / "nodes").write_text(listing)
+    for name in "nodes", "-":
+        command = [sys.executable, "-m", "evoformer", "audit", folder / "op.so", "--require"]
+        command.append(name if name == "-" else folder / name)
+        done = subprocess.run(command, cwd=ROOT, input=listing, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        assert "mi210 on r is not NVIDIA's" in done.stdout and "Has code for 7.0" in done.stdout
 
 
 def test_files_are_shown_on_request(capsys):

@@ -1,4 +1,5 @@
 import json
+import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -34,6 +35,21 @@ def test_listed_gpus_come_in_ascending_order(ask):
     status, report = ask("12.0;8.6", "Tesla", "V100")
     assert status == 0
     assert loads(report) == [("7.0", "sm_70"), ("8.6", "sm_80"), ("12.0", "compute_80")]
+
+
+def test_nodes_of_another_cpu_type_are_not_covered(ask):
+    other = "aarch64" if platform.machine() == "x86_64" else "x86_64"
+    here = f"NodeName=v Arch={platform.machine()} Gres=gpu:v100:4"
+    status, report = ask(f"{here}\nNodeName=a Arch={other} Gres=gpu:a100:4")
+    assert (status, loads(report)) == (1, [("7.0", "sm_70"), ("8.0", None)])
+    assert f"wheel for {other}" in report["gpus"][1]["cure"]
+
+
+def test_a_file_with_another_makers_gpu(ask, tmp_path):
+    (tmp_path / "nodes").write_text("NODELIST GRES\nv gpu:v100:4\nr gpu:mi250x:8")
+    status, report = ask(str(tmp_path / "nodes"))
+    assert (status, loads(report)) == (0, [("7.0", "sm_70")])
+    assert "mi250x on r is not NVIDIA's" in report["warnings"][0]
 
 
 def test_an_uncovered_gpu_is_a_finding_with_a_cure(capsys):

@@ -104,6 +104,12 @@ def test_another_environment_is_named_to_the_doctor_as_one_argument(tmp_path, do
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_node_that_slurm_no_longer_has_costs_no_other_its_check(tmp_path, doctor):
+    (tmp_path / "old").write_text("NODELIST GRES\na00,a01 gpu:a100_80:2")
+    _, report = survey(tmp_path / "old", "--check", "all", "--doctor", doctor())
+    assert by_node(report) == {"a00": "refused", "a01": "passed"}
+
+
 def test_a_refusal_is_passed_on(doctor):
     status, report = survey("--check", "kinds", "--doctor", doctor(), "--srun=--partition=absent")
     assert (status, by_node(report)["a01"]) == (1, "refused")

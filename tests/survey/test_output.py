@@ -1,11 +1,17 @@
 """The screen and the page."""
 
+import re
+import shutil
+import subprocess
 from html.parser import HTMLParser
 from pathlib import Path
+
+import pytest
 
 from evoformer.survey import text
 from tests.survey.made_up import OLD_DRIVER, SINFO, large_cluster, report, reports, wheel
 
+NODE = shutil.which("node")
 ODD = "<img src=x onerror=alert(1)>\"'&amp;\x1b[2J\u202e"
 ESCAPED = "<img src=x onerror=alert(1)>\"'&amp;\\x1b[2J\\u202e"
 
@@ -78,3 +84,32 @@ def test_the_page_holds_the_grid_and_loads_nothing(screen, write):
     cells = [keys["class"] for tag, keys in tags if tag == "td" and keys]
     assert cells[:3] == ["ok", "warning", "fails"]
     assert not any(keys.keys() & {"src", "href"} for _, keys in tags)
+
+
+def test_a_waivers_reason_is_shown_and_saved(screen, write):
+    policy = write(policy='[[waiver]]\npackage = "x*"\nreason = "Not <used> there"')
+    software = "--software", *write(**{"x.whl": wheel("sm_80", "sm_90")}), "--policy", *policy
+    screen(*write(s=SINFO), *software, "--save", "saved")
+    assert "x.whl is waived on volta: Not <used> there" in screen("saved", "--html", "page")
+    assert "<b>Waived:</b> Not &lt;used&gt; there</p></details></td>" in Path("page").read_text()
+
+
+# Enough of a browser for the page's script: the grid, and a filter that holds one query.
+BROWSER = """
+const [query, ...names] = process.argv.slice(1);
+const rows = ["", ...names].map(name => ({cells: [{dataset: {name}}]}));
+const elements = {grid: {rows}, package: {value: query}, filter: {addEventListener() {}}};
+const document = {getElementById: id => elements[id] ?? {value: ""}};
+{ %s }
+console.log(...rows.slice(1).filter(row => !row.hidden).map(row => row.cells[0].dataset.name));
+"""
+
+
+@pytest.mark.skipif(not NODE, reason="needs Node.js, to run the page's script")
+@pytest.mark.parametrize("query", ["faiss-gpu", "Faiss_GPU", "faiss.gpu-1.9"])
+def test_the_filter_compares_names_as_pip_does(screen, write, query):
+    names = write(**{name: wheel("sm_80") for name in ("faiss_gpu-1.9.whl", "faiss_cpu-1.9.whl")})
+    screen(*write(s=SINFO), "--software", *names, "--html", "page")
+    (script,) = re.findall("<script>(.*)</script>", Path("page").read_text(), re.DOTALL)
+    shown = subprocess.check_output([NODE, "-e", BROWSER % script, query, *names], text=True)
+    assert shown.split() == names[:1]

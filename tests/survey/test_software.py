@@ -64,6 +64,48 @@ def test_an_unknown_gpu_is_not_called_covered(survey, write, software):
     assert (found["ok"], grid(found)) == (False, {("whole", "x"): ("unknown", "unknown GPU")})
 
 
+@pytest.mark.parametrize(
+    "listing",
+    [
+        "NodeName=a Arch=x86_64 CPUTot=4 Gres=gpu:h100:4 Partitions=intel\n"
+        "NodeName=g1 Arch=aarch64 CPUTot=72 Gres=gpu:h100:1 Partitions=grace\n"
+        "NodeName=g2 CPUTot=72 Gres=gpu:h100:1 State=DOWN Partitions=grace",
+        "NODELIST PARTITION GRES\na intel gpu:h100:4\ng[1-2] grace gpu:gh200:1",
+        "NODELIST PARTITION GRES FEATURES\na intel gpu:h100:4 ib\ng[1-2] grace gpu:h100:1 arm64",
+    ],
+    ids=["by Arch", "by product", "by feature"],
+)
+def test_software_for_another_cpu_type_fails_there(survey, screen, write, software, listing):
+    arguments = *write(s=listing), *software(x86=WHOLE)
+    found = survey(*arguments, "--save", "saved")
+    assert (found["ok"], grid(found)) == (False, {("x86", "grace"): ("fails", "wrong CPU")})
+    assert found["problems"][0]["where"] == "grace (g[1-2])"
+    assert survey("saved", *software(x86=WHOLE))["software"] == found["software"]
+    assert ("any CPU type" in screen(*arguments)) == ("Arch" not in listing)
+
+
+def test_a_new_gpu_brings_its_cpu_type(survey, write, software):
+    found = survey(*write(s=SINFO), *software(x86=WHOLE), "--add-gpu", "GH200")
+    assert grid(found) == {("x86", "new 9.0"): ("fails", "wrong CPU")}
+
+
+def test_a_torch_without_cuda_fails_every_partition(survey, write, software):
+    found = survey(
+        *write(s=SINFO), *software(op=WHOLE, torch=made_up.wheel(made_up.torch_files(None)))
+    )
+    assert grid(found) == {
+        ("torch", p): ("fails", "CPU only") for p in ("ampere", "hopper", "volta")
+    }
+
+
+def test_the_cure_for_an_unregistered_kernel_is_to_rebuild(survey, write, software):
+    slices = made_up.entry("sm_70", ["lost"]), "sm_80", "sm_90"
+    data = made_up.wheel({"op.so": made_up.library(made_up.fatbin(*slices))})
+    found = survey(*write(s=SINFO), *software(x=data))
+    (problem,) = (problem for problem in found["problems"] if problem["is_error"])
+    assert problem["cure"].startswith("Rebuild") and problem["where"] == "volta (v[01-03])"
+
+
 def test_strict_and_policy(survey, write, software):
     arguments = *write(s=SINFO, d=reports(a02="12.8")), *software(x=wheel("sm_80", "compute_90"))
     waiver = '[[waiver]]\npackage = "{}"\ngpus = ["V100"]\nreason = "not used there"\n'

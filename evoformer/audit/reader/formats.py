@@ -58,6 +58,7 @@ _MAGICS = {
 }
 _ISO_MARK_AT, _ISO_MARK = 32769, b"CD001"
 _EMPTY_TAR_BYTES = range(1024, 10241)
+_LTO_IR = b"\xed\x43\x4e\x7f"  # which NVSHMEM names as a fatbin. It is linked, and never loaded
 _PICKLE = b"\x80"
 _PYTHONS_BROKEN_TAR = "recursion.tar", 516  # its tests' input, so in every site's Python
 
@@ -105,7 +106,7 @@ def identify(source: Source, path: str, is_named: bool) -> Format | None:
                 "it is named as a tar file, but is cut off, corrupt or in a compression other "
                 "than gzip, bzip2, xz, zstd and LZ4"
             )
-    if _has_lost_its_start(name, start):
+    if _has_lost_its_start(name, start) and not start.startswith(_LTO_IR):
         raise Unreadable("it is cut off or corrupt: it does not start as its name says it should")
     return None
 

@@ -10,6 +10,7 @@ from evoformer.audit.packages import PackageCoverage
 from evoformer.audit.policy import Demand, Finding, Severity, listed
 
 _RULE = "run-time-compiler"
+_TRITONS_COMPILER = "/triton/backends/nvidia/bin/ptxas"
 # The oldest GPU that each major version of CUDA compiles for, and its last minor version.
 _OLDEST_GPU = {10: Version(3, 0), 11: Version(3, 5), 12: Version(5, 0), 13: Version(7, 5)}
 _LAST_MINOR = {10: 2, 11: 8, 12: 9}
@@ -29,6 +30,12 @@ def check_without_kernels(
         for user in {(user.name, user.major): user for user in reversed(users)}.values():
             version = user.version or _version_beside(user, inventory)
             yield from _run_time_compiler(package, user, version, demand)
+    elif tritons := [
+        compiler
+        for compiler in inventory.compilers
+        if compiler.package == package.path and compiler.path.endswith(_TRITONS_COMPILER)
+    ]:
+        yield from _run_time_compiler(package, tritons[0], tritons[0].version, demand)
     else:
         yield from _no_device_code(package, has_any_code or demand.allows_cpu_only, demand)
 
@@ -83,7 +90,8 @@ def _run_time_compiler(
 ) -> Iterator[Finding]:
     major = version.major if version else user.major
     name = f"{user.name} {version or major or ''}".rstrip()
-    start = f"it has no kernels, but {package.inside(user.path)} links {name}, a run-time compiler"
+    verb = "links" if user.name == "NVRTC" else "is"
+    start = f"it has no kernels, but {package.inside(user.path)} {verb} {name}, a run-time compiler"
 
     def finding(severity: Severity, rule: str, rest: str, *gpus: Version) -> Finding:
         return Finding(severity, rule, package.path, f"{start}. {rest}", gpus)
