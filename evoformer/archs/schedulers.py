@@ -9,9 +9,7 @@ from typing import Any
 from evoformer.archs.rows import SAVE_WITH, Row, make_row
 from evoformer.errors import ArchListError
 
-_JSON_START = re.compile(
-    r'(?:.*--?(?:json|F json).*\n)?\s*\{\s*"(?:nodes|sinfo|meta|timestamp|last_update|errors)"'
-)  # perhaps below the command that printed it
+_JSON_START = re.compile(r'\s*\{\s*"(?:nodes|sinfo|meta|timestamp|last_update|errors)"')
 _LSF_HEADING = re.compile(r"^ *HOST_NAME +(?:GPU_)?ID +(?:GPU_)?MODEL\b", re.I | re.M)
 _LSF_ROW = re.compile(r" *(?:(?P<host>\S+) +)??\d+ +(?P<model>[A-Za-z]\S*)(?: .*)?")
 _PBS_NODE = re.compile(r"^ *(\S+) *\n((?:[ \t]+[\w.-]+ =.*(?:\n|\Z))+)", re.M)

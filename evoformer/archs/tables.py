@@ -1,5 +1,7 @@
 """Reads the tables that sinfo prints."""
 
+import contextlib
+import csv
 import re
 from collections.abc import Iterator
 
@@ -20,8 +22,9 @@ _ROUND = 5  # people choose widths that are multiples of this
 
 
 def is_heading(line: str) -> bool:
-    words = set(re.split(r"[\s|;,]+", line))
-    return "GRES" in words or {"PARTITION", "NODELIST"} <= words
+    words = set(re.split(r'[\s|;,"]+', line))
+    is_retyped = {"NODELIST", "GRES"} <= set(map(str.upper, words))
+    return "GRES" in words or {"PARTITION", "NODELIST"} <= words or is_retyped
 
 
 def is_row(line: str) -> bool:
@@ -33,7 +36,7 @@ def read_table(above: list[str], lines: list[str]) -> Iterator[Row]:
     """`lines` start with the heading."""
     heading, *body = _unfolded(lines)
     border = next((mark for mark in "|;\t," if mark in heading), None)
-    names = [name.strip() for name in heading.split(border)]
+    names = [name.strip().strip('"').upper() for name in heading.split(border)]
     if "GRES" not in names:
         raise ArchListError(f"This output of sinfo has no GRES column. {SAVE_WITH}")
     heading_words, cluster = heading.split(), ""
@@ -75,6 +78,9 @@ def _cells(line: str, heading: str, border: str | None) -> list[str]:
     names = heading.split(border)
     ends_in_text = names[-1].strip() == "REASON"
     cells = line.split(border, len(names) - 1 if ends_in_text else -1)
+    if border and (line.startswith('"') or f'{border}"' in line):  # as a spreadsheet saves it
+        with contextlib.suppress(csv.Error):
+            cells = next(csv.reader([line], delimiter=border, strict=True))
     if len(cells) != len(names) and not border:
         # Fixed columns, with a cell that is empty or has spaces. A full cell has been cut off.
         starts = [name.start() for name in re.finditer(r"\S+", heading)]

@@ -41,7 +41,7 @@ _NAMES_A_GPU = re.compile(r"[sS]m\d\d")
 _XLA_MULTICAST = "stream_executor3gpu19AllReduceKernelImpl"  # XLA asks if the GPUs can multicast
 # Each holds kernels for the newest GPUs, and its package works without it.
 _ADD_ONS = re.compile(
-    r"/(?:xformers/_C_flashattention3?|torchao/_C_(?:cutlass_\d+a|mxfp8)|libnccl_ep"
+    r"/(?:xformers/_C_flash\w+|torchao/_C_(?:cutlass_\d+a|mxfp8)|libnccl_ep"
     r"|vllm/(?:vllm_flash_attn/_vllm_fa\d|_flashmla(?:_extension)?|_flashkda|_deepselect)_C"
     rf"|sgl_kernel/flash(?:mla)?_ops|cuequivariance_ops_torch_ext){_PYTHON_SUFFIX}"
 )

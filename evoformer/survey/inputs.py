@@ -82,7 +82,7 @@ def read_text(text: str) -> Contents:
         return _read_log(text)
     # A large listing has many lines, and none that needs to be looked at alone.
     is_plain = "{" not in text and "srun" not in text
-    is_whole = is_plain or schedulers.is_json_listing(text)
+    is_whole = is_plain or schedulers.is_json_listing(pasted.plain(text[:1024]))
     if is_whole and (rows := listings.read_listing(pasted.plain(text))):
         return Contents(rows, included_files=listings.included_files(text))
     found, lines = Contents(), []

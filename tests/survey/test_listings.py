@@ -1,5 +1,7 @@
 """No node or partition is lost from a listing, and --partition and --exclude lose only theirs."""
 
+import csv
+import io
 import json
 
 import pytest
@@ -28,8 +30,9 @@ def partitions(found):
 
 
 @pytest.mark.parametrize("command", LISTINGS)
-def test_each_schedulers_listing(survey, write, command):
-    found = survey(*write(s=LISTINGS[command]))
+@pytest.mark.parametrize("pasted", ["{}", "```\n$ sinfo --json\n{}\n```\n"])
+def test_each_schedulers_listing(survey, write, command, pasted):
+    found = survey(*write(s=pasted.format(LISTINGS[command])))
     counts = nodes(found, lambda kind: [(g["capability"], g["count"]) for g in kind["gpus"]])
     assert (counts, found["notes"]) == ({"g01": [("7.0", 2)], "g02": [("8.0", 1)]}, [])
 
@@ -50,6 +53,14 @@ def test_each_schedulers_listing(survey, write, command):
 def test_json_in_a_nodes_own_text_is_only_text(survey, write, listing, text):
     found = survey(*write(s=listing.replace("TEXT", text)))
     assert (nodes(found), found["health_asked"]) == ({"a": ["8.0"], "v": ["7.0"]}, False)
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_a_listing_that_has_been_through_a_spreadsheet(survey, write, quoting):
+    heading, *rows = (line.split("|") for line in SINFO.splitlines())
+    saved = io.StringIO()
+    csv.writer(saved, quoting=quoting).writerows([map(str.title, heading), *rows])
+    assert survey(*write(s=saved.getvalue()))["kinds"] == survey(*write(s=SINFO))["kinds"]
 
 
 def test_two_clusters_may_share_their_names(survey, write):
