@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from evoformer.archs.gpus import Version
+from evoformer.archs.targets import Target
 from evoformer.audit.coverage import Code, Coverage
 from evoformer.audit.inventory import Binary
 from evoformer.audit.names import library_of
@@ -37,7 +38,7 @@ _DISPATCHERS = re.compile(
     rf"{_VLLM.pattern}|/xformers/_C{_PYTHON_SUFFIX}"
     r"|/lib(?:bitsandbytes_cuda\w+|onnxruntime_providers_cuda)\.so\Z"
 )
-_NAMES_A_GPU = re.compile(r"[sS]m\d\d")
+_NAMED_GPU = re.compile(r"[sS]m(1\d\d|[5-9]\d)")
 _XLA_MULTICAST = "stream_executor3gpu19AllReduceKernelImpl"  # XLA asks if the GPUs can multicast
 # Each holds kernels for the newest GPUs, and its package works without it.
 _ADD_ONS = re.compile(
@@ -58,12 +59,13 @@ def is_nvidias(path: str) -> bool:
     return _is(_NVIDIA, path)
 
 
-def chosen_by_host(path: str, kernels: set[str]) -> set[str]:
-    """Those that its host code is known to keep from the GPUs that have no code for them."""
+def chosen_by_host(path: str, target: Target, kernels: set[str]) -> set[str]:
+    """Of kernels with no code for a target, those that the host is known to keep from its GPUs."""
     if is_nvidias(path) or _is(_TORCH_KERNELS, path):
         return kernels
     if _DISPATCHERS.search(path):
-        return set(filter(_NAMES_A_GPU.search, kernels))
+        own = {"{}{}".format(*target.capability)}
+        return {name for name in kernels if set(_NAMED_GPU.findall(name)) - own}
     return {name for name in kernels if _XLA_MULTICAST in name}
 
 

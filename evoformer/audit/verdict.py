@@ -123,6 +123,8 @@ def _find(
     roots_with_code = {inventory.found_under.get(path) for path in with_code}
     known = {package.path for package in packages}
     explained = {inventory.found_under.get(path, path) for path in known | frameworks.keys()}
+    if with_code:  # jaxlib's own is in its plugin
+        explained |= {framework.package for framework in inventory.frameworks}
     bare = [*frameworks, *(path for path in inventory.without_code if path not in explained)]
     for package in packages + [PackageCoverage(p, [], {}, {}) for p in bare if p not in known]:
         path = package.path
@@ -132,9 +134,8 @@ def _find(
             checks += [partial(host.check_framework, frameworks[path], inventory, is_beside_code)]
         elif not package.gpus:
             checks += [partial(check_without_kernels, package, inventory, bool(with_code))]
-        if own := demand.without(
-            {gpu for gpu in demand.required if (path, gpu) in other_platforms}
-        ):
+        elsewhere = {gpu for gpu in demand.required if (path, gpu) in other_platforms}
+        if own := demand.without(elsewhere):
             for check in checks:
                 for finding in _split(check, own, site.waivers_for(path)):
                     yield replace(finding, package=path)

@@ -1,4 +1,4 @@
-"""Say which GPUs any wheel, library or installed tree has code for. Needs no GPU."""
+"""Say which GPUs any wheel, library, installed tree or image can run on. Needs no GPU."""
 
 import argparse
 import io

@@ -177,7 +177,7 @@ def _names(arguments: argparse.Namespace, option: str) -> tuple[str, ...]:
 
 def _command(text: str) -> str:
     with contextlib.suppress(ValueError):
-        if shlex.split(text):
+        if os.path.exists(text) or shlex.split(text):
             return text
     raise argparse.ArgumentTypeError(f"{text!r} is empty, or has a quote that is not closed")
 

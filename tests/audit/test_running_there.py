@@ -125,6 +125,12 @@ def test_a_framework_that_cannot_use_the_gpu(folder, files, errors, warnings):
     assert folder(OP | files).status == 0
 
 
+def test_jaxlibs_wheel_beside_its_plugins(tmp_path):
+    plugin = {"jax_plugins/xla_cuda12/__init__.py": b"", "jax_plugins/xla_cuda12/a.so": VOLTA_UP}
+    wheels = {"jaxlib.whl": wheel({"jaxlib/version.py": b""}), "plugin.whl": wheel(plugin)}
+    assert Outcome(*write_tree(tmp_path, wheels).iterdir(), "--require=A100").findings == []
+
+
 def test_one_environments_plugin_does_not_serve_another(folder):
     files = {f"good/{name}": data for name, data in (OP | JAXLIB | JAX_PLUGIN).items()}
     files |= {f"bad/{name}": data for name, data in JAXLIB.items()}
@@ -239,6 +245,8 @@ def test_what_those_designs_do_not_excuse(audit):
     assert errors("libcue_ops.so", PER_GPU, "--require=V100") == ["no-code"]
     for name in "libcue_ops.so", "libbitsandbytes_cuda128.so":
         assert errors(name, near_empty_on_ampere("k"), "--require=A100") == ["near-empty"]
+    for_ampere = near_empty_on_ampere("gemm_4bit_sm80")
+    assert errors("libbitsandbytes_cuda128.so", for_ampere, "--require=A100") == ["near-empty"]
     add_on = "xformers/_C_flashattention3.so", HOPPER_ONLY
     assert errors(*add_on, "--require=H100", "--driver=11.8") == ["no-code"]
 

@@ -73,26 +73,26 @@ def _find(
     file: FileCoverage, demand: Demand, gaps_in: Callable[[Fatbin], _ByTarget]
 ) -> Iterator[_Gaps]:
     """The gaps that its maker does not intend, and those that it does."""
-    found = [(fatbin, gaps) for fatbin in file.binary.fatbins if (gaps := gaps_in(fatbin))]
-    every = set[str]().union(*(names for _, gaps in found for names in gaps.values()))
-    intended = by_design.chosen_by_host(file.binary.path, every)
     gpus, lacking = demand.required, demand.having(Code.NONE, file.gpus)
-    for is_intended, kernels in (False, every - intended), (True, intended):
-        elsewhere, required = _Gaps(is_intended), _Gaps(is_intended)
-        for fatbin, gaps in found:
-            gaps = {target: both for target, names in gaps.items() if (both := names & kernels)}
-            unloaded = set(gaps)
-            loaded = coverage.loaded_by(fatbin, gpus, demand.driver)
-            for gpu, images in zip(gpus, loaded, strict=True):
-                for target in gaps.keys() & {image.target for image in images}:
-                    unloaded.discard(target)
-                    if gpu not in lacking:  # one that gets nothing has a graver finding
-                        required.kernels[target] |= gaps[target]
-                        required.gpus.add(gpu)
-            for target in unloaded:
-                elsewhere.kernels[target] |= gaps[target]
-        if required.gpus or elsewhere.kernels:
-            yield required if required.gpus else elsewhere
+    required = {is_intended: _Gaps(is_intended) for is_intended in (False, True)}
+    elsewhere = {is_intended: _Gaps(is_intended) for is_intended in (False, True)}
+    for fatbin in file.binary.fatbins:
+        if not (found := gaps_in(fatbin)):
+            continue
+        loaded = list(zip(gpus, coverage.loaded_by(fatbin, gpus, demand.driver), strict=True))
+        for target, names in found.items():
+            users = {gpu for gpu, images in loaded if any(i.target == target for i in images)}
+            if users and users.issubset(lacking):
+                continue  # a GPU that gets nothing from the file has a graver finding
+            intended = by_design.chosen_by_host(file.binary.path, target, names)
+            for is_intended, these in (False, names - intended), (True, intended):
+                if these:
+                    gaps = (required if users else elsewhere)[is_intended]
+                    gaps.kernels[target] |= these
+                    gaps.gpus |= users.difference(lacking)
+    for is_intended, gaps in required.items():
+        if gaps.kernels or elsewhere[is_intended].kernels:
+            yield gaps if gaps.kernels else elsewhere[is_intended]
 
 
 def _missing(fatbin: Fatbin) -> _ByTarget:
