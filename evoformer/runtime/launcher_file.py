@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from evoformer._binary.elf import NO_BITS, SHARED_LIBRARY, Elf, Section, Segment, string_at
 from evoformer._binary.limits import Unreadable
+from evoformer.archs.cpus import BY_ELF_MACHINE
 
-_CPUS = {21: "ppc64le", 62: "x86_64", 183: "aarch64"}  # by e_machine
 _PAGE = 4096
 _MAX_CHAIN = _MAX_SECTIONS = 100
 _MAX_SEGMENT_BYTES = 1 << 30
@@ -69,9 +69,10 @@ def cpu_mismatch(image: bytes, cpu: str) -> str | None:
     """A clause about the file, unless it is for `cpu`, which is named as by `uname -m`."""
     with _opened(image) as elf:
         machine = elf.header.machine
-    if cpu not in _CPUS.values() or _CPUS.get(machine) == cpu:
+    if cpu not in BY_ELF_MACHINE.values() or BY_ELF_MACHINE.get(machine) == cpu:
         return None
-    return f"it is for another CPU type ({_CPUS.get(machine, f'number {machine}')}, not {cpu})"
+    found = BY_ELF_MACHINE.get(machine, f"number {machine}")
+    return f"it is for another CPU type ({found}, not {cpu})"
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from evoformer.audit.reader.streams import chunks_of
 
 # What is read out of turn: lists of files, the manifests of images, and evoformer's own modules.
 _OUT_OF_TURN = re.compile(
-    r"(RECORD|WHEEL|(manifest|index)\.json|(families|registry|units)\.py|libevoformer\.so"
+    r"(RECORD|WHEEL|(manifest|index)\.json|libevoformer\.so"
     r"|\.cubin|\.ptx|blobs/\w+/\w+)\Z"
 )
 
