@@ -21,13 +21,14 @@ LIBRARIES = ("deepspeed", "cuequivariance", "layers")
 MODELS: dict[str, str | tuple[str, ...]] = {
     "boltz": "boltz.model.",
     "boltzgen": "boltzgen.model.",
-    "protenix": "protenix.model.",
+    "protenix": ("protenix.model.", "protenix.openfold_local.model."),
     "openfold3": "openfold3.core.model.",
     "openfold": "openfold.model.",
     "rf3": "rf3.model.",
     "esmfold": (
         "transformers.models.esm.modeling_esmfold",
         "transformers.models.esmfold2.modeling_",
+        "esm.models.esmfold2.layers",
     ),
 }
 STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "_startup")

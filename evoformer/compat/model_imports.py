@@ -1,7 +1,8 @@
 """What happens as the modules of a model that we know are imported."""
 
-import functools
-from collections.abc import Callable, Sequence
+import importlib
+import os
+from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -10,6 +11,7 @@ from evoformer import _usage
 from evoformer.compat import cuequivariance, specs
 
 _RF3_LAYERS = "rf3.model.layers.attention"
+_PROTENIX_NORMS = "protenix.model.triangular.layers"
 
 
 def find_spec(
@@ -20,39 +22,35 @@ def find_spec(
         _usage.speak_at_exit(has_layers="layers" in requested)
         has_stand_in = "cuequivariance" in requested and not specs.real(cuequivariance.PACKAGE)
         if name == _RF3_LAYERS and has_stand_in:
-            _let_rf3_run_in_float32(module)
+            # It has found our stand-in. On that route it insists on bfloat16, and takes a sum
+            # where without us it would take a mean.
+            vars(module)["SHOULD_USE_CUEQUIVARIANCE"] = False
         # Only a module that defines a layer has torch's import paid for already.
         if "layers" in requested and any(map(_is_layer, vars(module).values())):
             from evoformer.compat.models.install import replace_for_all
 
             replace_for_all(module)
 
-    return specs.changed(name, path, change) if requested else None
+    spec = specs.changed(name, path, change) if requested else None
+    if spec and name == _PROTENIX_NORMS:
+        _choose_protenix_norm_first(spec.loader)
+    return spec
 
 
 def _is_layer(value: object) -> bool:
     return isinstance(value, type) and hasattr(value, "forward")
 
 
-def _let_rf3_run_in_float32(module: ModuleType) -> None:
-    """Having found our stand-in, it would insist on bfloat16. Without us it takes its own path."""
-    import torch
+def _choose_protenix_norm_first(loader: Any) -> None:
+    """It compiles a layer norm as it is imported. Where that fails, it is to use torch's."""
+    run = loader.exec_module
 
-    from evoformer._torch import precision
+    def exec_module(module: ModuleType) -> None:
+        if "LAYERNORM_TYPE" not in os.environ:
+            try:
+                importlib.import_module("protenix.model.layer_norm.layer_norm")
+            except Exception:  # no toolkit, no compiler, or no folder to write to
+                os.environ["LAYERNORM_TYPE"] = "torch"
+        run(module)
 
-    def by_dtype(with_kernels: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(with_kernels)
-        def choose(layer: Any, pair: torch.Tensor, *rest: Any) -> Any:
-            if (precision.autocast_dtype(pair) or pair.dtype) == torch.bfloat16:
-                return with_kernels(layer, pair, *rest)
-            return layer._forward_vanilla(pair, *rest)
-
-        return choose
-
-    for layer in vars(module).values():
-        if (
-            _is_layer(layer)
-            and hasattr(layer, "_forward_cuequivariance")
-            and hasattr(layer, "_forward_vanilla")
-        ):
-            layer._forward_cuequivariance = by_dtype(layer._forward_cuequivariance)
+    loader.exec_module = exec_module

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from evoformer._torch import precision
-from evoformer.compat.models import fused, lineage, outer_product
-from evoformer.compat.models.replacement import BATCH, TOKENS, Adapter, Draw, Replacement
+from evoformer.compat.models import fused, lineage, outer_product, settings
+from evoformer.compat.models.replacement import BATCH, Adapter, Draw, Replacement, Unserved
 
-PRIMITIVES = ("Linear", "LayerNorm", "Attention", "Rearrange")
-_PAIR_LAYERS = ("tri_mul_out", "tri_mul_in", "tri_att_start", "tri_att_end", "transition_z")
+_SINGLE_TRACK = ("pre_norm_s", "attention", "transition_s", "s_post_norm")
 
 
 def _multiplication_of(layer: Any) -> fused.Fused:
@@ -23,6 +22,25 @@ def _multiplication_of(layer: Any) -> fused.Fused:
 
 def _transition_of(layer: Any) -> fused.Fused:
     return fused.transition(layer.norm, layer.fc2, layer.fc1, layer.fc3)
+
+
+def _check_multiplication(layer: Any) -> None:
+    settings.expect_taken(_multiplication_of(layer), layer.norm_in, layer.norm_out)
+
+
+def _check_transition(layer: Any) -> None:
+    # In chunks, it goes by `hidden` and leaves biases out.
+    settings.expect_no_bias(layer.fc1, layer.fc2, layer.fc3)
+    settings.expect_taken(_transition_of(layer), layer.norm)
+    settings.expect(layer, hidden=len(layer.fc1.weight))
+
+
+def _check_block(block: Any) -> None:
+    for layer in block.tri_mul_out, block.tri_mul_in:
+        _check_multiplication(layer)
+    for layer in block.tri_att_start, block.tri_att_end:
+        lineage.check_attention(layer)
+    _check_transition(block.transition_z)
 
 
 def _multiply(layer: Any, x: Tensor, mask: Tensor) -> Tensor:
@@ -46,35 +64,62 @@ def _pair_block(block: Any, z: Tensor, pair_mask: Tensor) -> Tensor:
 
 
 def _block(
-    block: Any, s: Tensor, z: Tensor, mask: Tensor, pair_mask: Tensor
+    block: Any, s: Tensor, z: Tensor, mask: Tensor, pair_mask: Tensor, use_flash_attn: bool = False
 ) -> tuple[Tensor, Tensor]:
-    z, single = _pair_block(block, z, pair_mask), s.float()
-    with torch.autocast("cuda", enabled=False):
-        y = block.pre_norm_s(single)
-        single = single + block.attention(s=y, z=z.float(), mask=mask.float(), k_in=y)
-        return block.s_post_norm(single + block.transition_s(single)), z
+    z = _pair_block(block, z, pair_mask)
+    if use_flash_attn:  # boltz-community's, which leaves the single track to autocast
+        return _single_track(block, s, z, mask, use_flash_attn=True), z
+    # Boltz stops autocast only on a GPU, and boltz-community on any device.
+    is_anywhere = hasattr(sys.modules[type(block).__module__], "autocast_device_type")
+    with torch.autocast(s.device.type if is_anywhere else "cuda", enabled=False):
+        return _single_track(block, s.float(), z.float(), mask.float()), z
+
+
+def _single_track(block: Any, s: Tensor, z: Tensor, mask: Tensor, **flags: bool) -> Tensor:
+    y = block.pre_norm_s(s)
+    s = s + block.attention(s=y, z=z, mask=mask, k_in=y, **flags)
+    out: Tensor = block.s_post_norm(s + block.transition_s(s))
+    return out
 
 
 def _attend(
     layer: Any, s: Tensor, z: Tensor, mask: Tensor, k_in: Tensor, multiplicity: int = 1
 ) -> Tensor:
+    if not (isinstance(layer.proj_z, nn.Sequential) and fused.is_worth_a_norm(z)):
+        return _attend_around(layer, s, z, mask, k_in, multiplicity)
+    norm, project, rearrange = layer.proj_z
+    bias = rearrange(project(fused.layer_norm(norm, z)))
+    return _attend_with(layer, s, bias, mask, k_in, multiplicity)
+
+
+def _attend_around(
+    layer: Any, s: Tensor, z: Tensor, mask: Tensor, k_in: Tensor, multiplicity: int = 1
+) -> Tensor:
+    return _attend_with(layer, s, layer.proj_z(z), mask, k_in, multiplicity)
+
+
+def _attend_with(
+    layer: Any, s: Tensor, bias: Tensor, mask: Tensor, k_in: Tensor, multiplicity: int
+) -> Tensor:
     """The samples of one complex become rows, which share its bias with no copy."""
-    if isinstance(layer.proj_z, nn.Sequential) and fused.is_worth_a_norm(z):
-        bias = layer.proj_z[2](layer.proj_z[1](fused.layer_norm(layer.proj_z[0], z)))
-    else:
-        bias = layer.proj_z(z)
     q, k, v = [
         fused.by_head(linear, x, layer.num_heads).unflatten(0, (-1, multiplicity))
         for linear, x in ((layer.proj_q, s), (layer.proj_k, k_in), (layer.proj_v, k_in))
     ]
     additive = ((mask.float() - 1) * layer.inf).reshape(-1, multiplicity, 1, 1, mask.shape[-1])
-    attended = fused.attend(q, k, v, [additive, bias.unsqueeze(1)], in_float32=True)
+    attended = fused.attend(q, k, v, [additive, bias.unsqueeze(1)], layer.head_dim, in_float32=True)
     out: Tensor = layer.proj_o(attended.reshape(s.shape) * layer.proj_g(s).sigmoid())
     return out
 
 
+def _check_attention(layer: Any) -> None:
+    if isinstance(layer.proj_z, nn.Sequential):
+        settings.expect_norms(layer.proj_z[0])
+
+
 def _fits_attention(layer: Any, s: Tensor, z: Tensor, mask: Tensor, k_in: Tensor, **_: Any) -> bool:
     is_plain = s.dim() == 3 and mask.shape == s.shape[:-1]
+    is_plain = is_plain and s.shape[-1] == layer.num_heads * layer.head_dim
     return is_plain and fused.is_worth_attending(s, k_in, layer.head_dim)
 
 
@@ -91,15 +136,21 @@ def _fits_outer_product(layer: Any, m: Tensor, mask: Tensor) -> bool:
     return is_plain and precision.product_dtype(m) != torch.float16
 
 
+def _check_outer_product(layer: Any) -> None:
+    if layer.proj_o.bias is None:
+        raise Unserved("its proj_o has no bias")
+    settings.expect(layer, c_hidden=layer.proj_o.weight.shape[-1] ** 0.5)
+
+
 def _outer_product_example(layer: Any, draw: Draw) -> dict[str, Any]:
-    m = draw.tokens(BATCH, 3, TOKENS, layer.proj_a.in_features)
+    m = draw.tokens(BATCH, 3, draw.length, layer.proj_a.in_features)
     return {"m": m, "mask": (draw.normal(*m.shape[:-1]) > 0).float()}
 
 
 def _attention_example(layer: Any, draw: Draw) -> dict[str, Any]:
     channels = len(layer.proj_z[0].weight) if layer.compute_pair_bias else layer.num_heads
-    s, k_in = (draw.tokens(3 * BATCH, TOKENS, layer.c_s) for _ in range(2))
-    mask = draw.mask(3 * BATCH, TOKENS)
+    s, k_in = (draw.tokens(3 * BATCH, draw.length, layer.c_s) for _ in range(2))
+    mask = draw.mask(3 * BATCH, draw.length)
     return {"s": s, "z": draw.pair(channels), "mask": mask, "k_in": k_in, "multiplicity": 3}
 
 
@@ -108,7 +159,7 @@ def _pair_example(block: Any, draw: Draw) -> dict[str, Any]:
 
 
 def _block_example(block: Any, draw: Draw) -> dict[str, Any]:
-    single = {"s": draw.single(len(block.pre_norm_s.weight)), "mask": draw.mask(BATCH, TOKENS)}
+    single = {"s": draw.single(len(block.pre_norm_s.weight)), "mask": draw.mask(BATCH, draw.length)}
     return single | _pair_example(block, draw)
 
 
@@ -125,15 +176,18 @@ def pair_layers(layers: str, multiplications: str) -> tuple[Replacement, ...]:
                     "mask": draw.pair_mask(),
                 },
                 lineage.fits_pair,
+                _check_multiplication,
             )
             for direction in ("Outgoing", "Incoming")
         ),
         lineage.triangle_attention(f"{layers}.triangular_attention.attention"),
+        lineage.biased_attention(f"{layers}.triangular_attention.primitives"),
         Replacement(
             f"{layers}.transition",
             ("Transition",),
             _transition,
             lambda layer, draw: {"x": draw.pair(layer.fc1.in_features)},
+            check=_check_transition,
         ),
         Replacement(
             f"{layers}.pairformer",
@@ -141,15 +195,18 @@ def pair_layers(layers: str, multiplications: str) -> tuple[Replacement, ...]:
             _pair_block,
             _pair_example,
             lambda block, z, pair_mask: fused.is_pair(z, pair_mask),
-            _PAIR_LAYERS,
+            _check_block,
+            is_block=True,
         ),
         Replacement(
             f"{layers}.pairformer",
             ("PairformerLayer",),
             _block,
             _block_example,
-            lambda block, s, z, mask, pair_mask: fused.is_pair(z, pair_mask),
-            _PAIR_LAYERS,
+            lambda block, s, z, mask, pair_mask, **_: fused.is_pair(z, pair_mask),
+            _check_block,
+            _SINGLE_TRACK,
+            is_block=True,
         ),
     )
 
@@ -163,7 +220,9 @@ ADAPTER = Adapter(
             _attend,
             _attention_example,
             _fits_attention,
-            parts=("proj_z",),
+            _check_attention,
+            called=(*(f"proj_{letter}" for letter in "qkvgo"), "proj_z.1", "proj_z.2"),
+            around=_attend_around,
         ),
         Replacement(
             "boltz.model.layers.outer_product_mean",
@@ -171,8 +230,9 @@ ADAPTER = Adapter(
             _outer_product_mean,
             _outer_product_example,
             _fits_outer_product,
-            parts=("proj_o",),
+            _check_outer_product,
+            called=("norm", "proj_a", "proj_b"),
         ),
     ),
-    PRIMITIVES,
+    sources=("boltz.",),
 )

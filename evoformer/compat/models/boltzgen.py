@@ -3,4 +3,4 @@
 from evoformer.compat.models import boltz
 from evoformer.compat.models.replacement import Adapter
 
-ADAPTER = Adapter(boltz.pair_layers("boltzgen.model.layers", "triangular"), boltz.PRIMITIVES)
+ADAPTER = Adapter(boltz.pair_layers("boltzgen.model.layers", "triangular"), ("boltzgen.",))

@@ -42,6 +42,11 @@ def stacked(*linears: Any) -> Linear:
     return Linear(weight, torch.cat([linear.bias for linear in linears]))
 
 
+def halves(linear: Any) -> list[Linear]:
+    biases = (None, None) if linear.bias is None else linear.bias.chunk(2)
+    return [Linear(weight, biases[i]) for i, weight in enumerate(linear.weight.chunk(2))]
+
+
 def multiplication(
     norm_in: Any, p_in: Any, g_in: Any, norm_out: Any, p_out: Any, g_out: Any, is_incoming: bool
 ) -> Fused:
@@ -99,15 +104,19 @@ def layer_norm(norm: Any, x: Tensor) -> Tensor:
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, biases: Sequence[Tensor], in_float32: bool = False
+    q: Tensor, k: Tensor, v: Tensor, biases: Sequence[Tensor | None], width: int, in_float32: bool = False
 ) -> Tensor:
-    """For [*, L, H, D] and up to two biases, the mask first, which broadcast to [*, H, Lq, Lk]."""
+    """For [*, L, H, D] and up to two biases, the mask first, which broadcast to [*, H, Lq, Lk].
+
+    The logits are divided by the root of `width`.
+    """
     mask, bias = [*biases, None, None][:2]
+    scale = None if width == q.shape[-1] else width**-0.5
     if not in_float32:
-        return attention(q[None], k[None], v[None], bias, mask)[0]
+        return attention(q[None], k[None], v[None], bias, mask, scale)[0]
     with torch.autocast(q.device.type, enabled=False):
         q, k, wide_v = [tensor[None].float() for tensor in (q, k, v)]
-        return attention(q, k, wide_v, bias, mask)[0].to(v.dtype)
+        return attention(q, k, wide_v, bias, mask, scale)[0].to(v.dtype)
 
 
 def by_head(linear: Any, x: Tensor, heads: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Hashable
 from types import FunctionType
 from typing import Any, TypeGuard
 
@@ -12,17 +12,19 @@ from torch import Tensor, nn
 from evoformer import _usage
 from evoformer._torch import precision, routing
 from evoformer.compat import say_once
-from evoformer.compat.models import probe, structure
+from evoformer.compat.models import probe, reach, structure, tracing, verdict
 from evoformer.compat.models.probe import Setting
 from evoformer.compat.models.replacement import Replacement
+from evoformer.compat.models.verdict import Refusal, Verdict
 
 # On the layers that `accelerate` chose. It survives a copy, and means nothing without us.
-MARK = "_evoformer_accelerated"
+MARK = f"{structure.OUR_PREFIX}accelerated"
 
 # These choose among a model's kernels, or how it spares memory, and change no result.
-_IGNORED = frozenset(
+IGNORED = frozenset(
     {
         *("use_kernels", "use_cuequiv_mul", "use_cuequiv_attn"),
+        *("use_trifast", "use_flash_attn", "use_sdpa"),
         *("triangle_attention", "triangle_multiplicative"),
         *("use_cueq_triangle_kernels", "use_triton_triangle_kernels"),
         *("use_cuequivariance_attention", "use_cuequivariance_multiplicative_update"),
@@ -33,119 +35,209 @@ _IGNORED = frozenset(
     }
 )
 _REQUIRED = inspect.Parameter.empty
-_MOST_VERDICTS = 1024
+_MOST_PROBES = 1024
 # Earlier versions of Dynamo cannot hand a module to a function that runs as it traces.
 _JUDGES_WHILE_TRACING = torch.__version__ >= "2.13.0a0"
 
 _guards: list["Guard"] = []
+_topics: set[str] = set()
+
+
+class _Finding:
+    """A verdict on one layer, which keeps it for as long as the snapshot matches."""
+
+    def __init__(self, parts: list[structure.Part], found: Verdict) -> None:
+        self.verdict, self.snapshot = found, structure.Snapshot(parts)
+        self.fingerprint = structure.fingerprint(parts) if found.needs_probe else None
+        self.probed: dict[Hashable, str | None] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return tuple, ()  # a copy is judged afresh, and a pickle opens without us
 
 
 class Guard:
     """Of one class. Making it changes the class's forward, but not yet what any layer computes."""
 
-    def __init__(self, replacement: Replacement, owner: Any, known: Collection[str]) -> None:
-        self.replacement, self.owner, self.known = replacement, owner, known
+    def __init__(self, replacement: Replacement, owner: Any, sources: tuple[str, ...]) -> None:
+        self.replacement, self.owner, self.sources = replacement, owner, sources
         self.is_for_all = False  # and not only for the layers with the mark
-        self.own_forward = owner.forward
+        own, self._hidden = owner.forward, vars(owner).get("forward")
         ours = _parameters(replacement.forward)
-        # A decorator may hide the names, and then the probe tries ours.
-        self._defaults = _parameters(self.own_forward) or ours
-        self._names, self._ours = tuple(self._defaults), tuple(ours)
-        self._passed_over = (self._names[0], *_IGNORED)
-        self._verdicts: dict[Hashable, str | None] = {}
+        # A decorator may hide the names, which are then taken to be ours.
+        self.defaults = _parameters(own) or ours
+        self._names, self.first = tuple(self.defaults), next(iter(ours))
+        self._ours = tuple(name for name in self._names[1:] if name in ours)
+        self._required = tuple(n for n, default in self.defaults.items() if default is _REQUIRED)
+        self._strange = tuple(n for n in self._names[1:] if n not in ours and n not in IGNORED)
+        self._probed: dict[Hashable, str | None] = {}
+        self._probes = 0
         self._number = len(_guards)
+        self._slot = f"{structure.OUR_PREFIX}finding_{self._number}"
         _guards.append(self)
 
         def forward(layer: Any, *positional: Any, **named: Any) -> Any:
-            if self._is_chosen(layer):
-                arguments = self._accepted(layer, positional, named)
-                if arguments is not None:
-                    return self._run_ours(layer, arguments)
-            return self.own_forward(layer, *positional, **named)
+            if self.is_for_all or getattr(layer, self._mark, False):
+                call = self._accepted(layer, positional, named)
+                if call is not None:
+                    return call[0](layer, call[1], **call[2])
+            return self._own_forward(layer)(layer, *positional, **named)
 
+        self._mark = MARK
         # TorchScript compiles the wrapped function's source, but looks in the wrapper's globals.
-        names = getattr(self.own_forward, "__globals__", {})
+        names = getattr(own, "__globals__", {})
         wrapper = FunctionType(forward.__code__, names, closure=forward.__closure__)
-        owner.forward = functools.update_wrapper(wrapper, self.own_forward)
+        self.wrapper = owner.forward = functools.update_wrapper(wrapper, own)
+        reach.wrappers[wrapper] = owner, self._hidden
 
-    def refusal(self, layer: nn.Module, setting: Setting) -> str | None:
+    def parts_of(self, layer: nn.Module) -> list[structure.Part]:
+        return structure.parts_of(layer, self.wrapper, self.replacement.called, self.sources)
+
+    def refusal(self, layer: nn.Module, setting: Setting) -> Refusal | None:
         """Why the layer keeps its own code for such a call, if it does."""
-        key = structure.fingerprint(layer, self.replacement.parts), setting
-        if key not in self._verdicts:
-            if setting.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-                return "it was first called while a CUDA graph was captured"
-            if len(self._verdicts) >= _MOST_VERDICTS:
-                return "its settings keep changing"
-            self._verdicts[key] = self._judge(layer, setting)
-        return self._verdicts[key]
+        return self._refusal(layer, self._finding(layer), setting)
 
-    def _is_chosen(self, layer: nn.Module) -> bool:
-        return self.is_for_all or getattr(layer, MARK, False)
+    def run_ours(self, layer: nn.Module, arguments: dict[str, Any]) -> Any:
+        named = {name: arguments[name] for name in self._ours if name in arguments}
+        return self.replacement.forward(layer, arguments[self.first], **named)
 
-    def _judge(self, layer: nn.Module, setting: Setting) -> str | None:
-        kind, replacement = type(layer), self.replacement
-        if kind.__module__ != replacement.module or kind.__name__ not in replacement.classes:
-            return f"it is a subclass of {self.owner.__name__} that we do not know"
-        return structure.unknown_part(layer, replacement.parts, self.known) or probe.Probe(
-            replacement, layer, setting, self._run_theirs
-        ).difference(self._run_ours)
+    def run_theirs(self, layer: nn.Module, arguments: dict[str, Any]) -> Any:
+        named = dict.fromkeys(IGNORED.intersection(self._required))
+        named |= {name: arguments[name] for name in self._names[1:] if name in arguments}
+        return self._own_forward(layer)(layer, arguments[self.first], **named)
+
+    def fits(self, layer: nn.Module, arguments: dict[str, Any]) -> bool:
+        named = {name: arguments[name] for name in self._ours if name in arguments}
+        return self._fits(layer, arguments[self.first], named)
+
+    def _own_forward(self, layer: nn.Module) -> Any:
+        """An inherited one is looked up each time, since its class may be patched."""
+        return self._hidden or super(self.owner, type(layer)).forward
 
     def _accepted(
         self, layer: Any, positional: tuple[Any, ...], named: dict[str, Any]
-    ) -> dict[str, Any] | None:
-        """The arguments that our forward takes, if it is to run."""
-        if routing.is_compiling():
-            if not _JUDGES_WHILE_TRACING:
-                return _say_too_old() if routing.HAS_CUSTOM_OPS else None
-        elif probe.thread.wants_own_code:
+    ) -> tuple[Callable[..., Any], Any, dict[str, Any]] | None:
+        """Our forward, its first argument and its others, if it is to run."""
+        is_compiling = routing.is_compiling()
+        if is_compiling and not _JUDGES_WHILE_TRACING:
+            return _say_too_old() if routing.HAS_CUSTOM_OPS else None
+        if len(positional) > len(self._names) or (not is_compiling and probe.thread.wants_own_code):
             return None
-        if len(positional) > len(self._names):
-            return None
-        given = {**self._defaults, **{self._names[i]: a for i, a in enumerate(positional)}, **named}
-        first = given[self._names[0]]
-        x = given.get("z") if first is None else first  # a block may have no single track
-        if not _takes(x):
-            return None
-        arguments, doubt = {self._ours[0]: first}, None
-        for name, value in given.items():
-            if value is _REQUIRED:
+        given = {**self.defaults, **named}
+        for index, value in enumerate(positional):
+            given[self._names[index]] = value
+        for name in self._required:
+            if given[name] is _REQUIRED:
                 return None
-            if name in self._ours[1:]:
-                arguments[name] = value
-            elif name not in self._passed_over and value is not self._defaults.get(name, _REQUIRED):
-                doubt = f"it was given {name}, which we do not know"
+        first, arguments = given[self._names[0]], {name: given[name] for name in self._ours}
         try:
-            if not self.replacement.fits(layer, first, **_but_first(arguments)):
+            if not self._fits(layer, first, arguments):
                 return None
+            is_clear = True
         except (AttributeError, KeyError, TypeError):
-            doubt = doubt or "it lacks an argument or an attribute that we know it by"
+            is_clear = False  # a fork, of which the verdict will speak
+        stranger = None
+        if self._strange or len(given) > len(self._names):
+            stranger = self._stranger(given)
+
+        if is_compiling:
+            setting = self._setting(first, arguments) if is_clear else ()
+            choice, parts = _judge_while_tracing(self._number, layer, stranger, *setting)
+            tracing.read_again(layer, parts)
+            forward = (None, self.replacement.forward, self.replacement.around)[choice]
+        else:
+            finding = self._finding(layer)
+            forward = finding.verdict.forward
+            if forward is None or finding.verdict.needs_probe or stranger or not is_clear:
+                setting = self._setting(first, arguments) if is_clear else ()
+                forward = self._choose(layer, finding, stranger, setting)
+        return None if forward is None else (forward, first, arguments)
+
+    def _fits(self, layer: nn.Module, first: Any, arguments: dict[str, Any]) -> bool:
+        x = arguments.get("z") if first is None else first  # a block may have no single track
+        return _takes(x) and self.replacement.fits(layer, first, **arguments)
+
+    def _stranger(self, given: dict[str, Any]) -> str | None:
+        """An argument that we do not know, and that is not at its default."""
+        for name in given:
+            if name not in self.defaults and name not in IGNORED:
+                return name
+            if name in self._strange and given[name] is not self.defaults[name]:
+                return name
+        return None
+
+    def _setting(self, first: Any, arguments: dict[str, Any]) -> tuple[Any, ...]:
+        x = arguments["z"] if first is None else first
         options, dtypes = [], []
-        for name, value in arguments.items():
+        for name, value in {self.first: first, **arguments}.items():
             if isinstance(value, Tensor):
                 dtypes.append((name, value.dtype))
             elif value is None or isinstance(value, (bool, str)):
                 options.append((name, value))
-        setting = tuple(options), tuple(dtypes), x.device, precision.autocast_dtype(x)
-        return arguments if _admits(self._number, layer, doubt, *setting) else None
+        return tuple(options), tuple(dtypes), x.device, precision.autocast_dtype(x)
 
-    def _run_ours(self, layer: nn.Module, arguments: dict[str, Any]) -> Any:
-        return self.replacement.forward(layer, arguments[self._ours[0]], **_but_first(arguments))
+    def _finding(self, layer: nn.Module) -> _Finding:
+        finding = layer.__dict__.get(self._slot)
+        if not (finding and finding.snapshot.matches(layer)):
+            vars(layer)[self._slot] = ()  # so that the snapshot counts it
+            parts = self.parts_of(layer)
+            finding = _Finding(parts, verdict.judge(parts, self.replacement, self.sources))
+            vars(layer)[self._slot] = finding
+        return finding  # type: ignore[no-any-return]
 
-    def _run_theirs(self, layer: nn.Module, arguments: dict[str, Any]) -> Any:
-        named = {n: a for n, a in _but_first(arguments).items() if n in self._defaults}
-        named |= {n: None for n in _IGNORED if self._defaults.get(n) is _REQUIRED}
-        return self.own_forward(layer, arguments[self._ours[0]], **named)
+    def _choose(
+        self, layer: nn.Module, finding: _Finding, stranger: str | None, setting: tuple[Any, ...]
+    ) -> Callable[..., Any] | None:
+        refusal = finding.verdict.refusal
+        if refusal is None and stranger:
+            reason = f"it was given {stranger}, which we do not know"
+            refusal = Refusal(reason, "Leave that at its default to have the layer served")
+        elif refusal is None and not setting:
+            refusal = Refusal("it lacks an argument or an attribute that we know it by")
+        elif refusal is None:
+            refusal = self._refusal(layer, finding, Setting(*setting))
+        if refusal is None:
+            return finding.verdict.forward
+        if refusal.cure is not None and self.replacement.is_announced:
+            kind = type(layer)
+            _say(f"{kind.__module__.partition('.')[0]}'s {kind.__name__}", refusal)
+        return None
+
+    def _refusal(self, layer: nn.Module, finding: _Finding, setting: Setting) -> Refusal | None:
+        if not finding.verdict.needs_probe:
+            return finding.verdict.refusal
+        probed = finding.probed if finding.fingerprint is None else self._probed
+        key = finding.fingerprint, setting
+        if key not in probed:
+            if setting.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                return Refusal("it was first called while a CUDA graph was captured", "")
+            if self._probes >= _MOST_PROBES:
+                return Refusal("its settings keep changing", "")
+            self._probes += 1
+            trial = probe.Probe(self.replacement, layer, setting, self.run_theirs, self.parts_of)
+            probed[key] = trial.difference(self.run_ours)
+        # Whoever asked for the probe is told what it found.
+        return None if (reason := probed[key]) is None else Refusal(reason, "")
 
 
-def _admits(number: int, layer: nn.Module, doubt: str | None, *setting: Any) -> bool:
+def _judge_while_tracing(
+    number: int, layer: nn.Module, stranger: str | None, *setting: Any
+) -> tuple[int, tracing.Outline]:
+    """Which forward to run: the model's, ours, or ours around the parts."""
     guard = _guards[number]
-    reason = doubt or guard.refusal(layer, Setting(*setting))
-    if reason and guard.replacement.is_announced:
-        kind = type(layer)
-        name = f"{kind.__module__.partition('.')[0]}'s {kind.__name__}"
-        _usage.left_alone[name] = reason
-        say_once(f"left {name} alone: {reason}")
-    return reason is None
+    parts = guard.parts_of(layer)
+    finding = _Finding(parts, verdict.judge(parts, guard.replacement, guard.sources))
+    forward = guard._choose(layer, finding, stranger, setting)
+    choices = None, guard.replacement.forward, guard.replacement.around
+    return choices.index(forward), tracing.outline(parts)
+
+
+def _say(name: str, refusal: Refusal) -> None:
+    _usage.left_alone[name] = refusal.reason
+    # A fork's block and its layer are left for one cause, which gets one line.
+    topic = refusal.topic or (refusal.reason if refusal.cure else f"{name}: {refusal.reason}")
+    if topic not in _topics:
+        _topics.add(topic)
+        say_once(f"left {name} alone: {refusal.reason}{refusal.cure and '. '}{refusal.cure}")
 
 
 def _say_too_old() -> Any:
@@ -155,19 +247,18 @@ def _say_too_old() -> Any:
 
 
 if routing.HAS_CUSTOM_OPS:
-    # A compiled model is judged as it is traced.
-    _admits = torch.compiler.assume_constant_result(_admits)
+    _judge_while_tracing = torch.compiler.assume_constant_result(_judge_while_tracing)
     _say_too_old = torch.compiler.assume_constant_result(_say_too_old)
 
 
 def _takes(x: object) -> TypeGuard[Tensor]:
     if type(x) is not Tensor or x.dim() == 0 or not x.is_floating_point():
         return False
-    return x.is_cpu or (x.is_cuda and x.dtype != torch.float64)
-
-
-def _but_first(arguments: dict[str, Any]) -> dict[str, Any]:
-    return dict(list(arguments.items())[1:])
+    dtype = x.dtype
+    # We multiply a 16-bit x in its own dtype, and the model in autocast's.
+    if dtype.itemsize == 2 and precision.autocast_dtype(x) not in (None, dtype):
+        return False
+    return x.is_cpu or (x.is_cuda and dtype != torch.float64)
 
 
 def _parameters(method: Callable[..., Any]) -> dict[str, Any]:

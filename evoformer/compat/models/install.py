@@ -36,20 +36,20 @@ class Accelerated:
 def accelerate(model: nn.Module) -> Accelerated:
     """Gives this model's pair layers evoformer's forward. Its parameters are not touched.
 
-    Each layer is first tried against its own forward, and is left alone if they differ.
+    A layer is left alone unless its code and state are those of a version that evoformer knows.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
     replaced, left = [], {}
     for name, layer in model.named_modules():
-        guard = next(filter(None, map(_guard_of, type(layer).__mro__)), None)
+        guard = guard_of(layer)
         if guard is None:
             continue
         vars(layer)[MARK] = True
         if not guard.replacement.is_announced:
             continue
-        if reason := guard.refusal(layer, Setting()):
-            left[name] = reason
+        if refusal := guard.refusal(layer, Setting()):
+            left[name] = ". ".join(filter(None, (refusal.reason, refusal.cure)))
         else:
             replaced.append(name)
     if not (replaced or left):
@@ -63,8 +63,16 @@ def replace_for_all(module: ModuleType) -> None:
         guard.is_for_all = True
 
 
-def _guard_of(kind: type) -> Guard | None:
-    if kind not in _guards and (model := model_of(kind.__module__)):
+def guard_of(layer: nn.Module) -> Guard | None:
+    return next(filter(None, map(_guard_on, type(layer).__mro__)), None)
+
+
+def _guard_on(kind: type) -> Guard | None:
+    guard = _guards.get(kind)
+    if guard and vars(kind).get("forward") is not guard.wrapper:  # it has been patched since
+        _guards[kind] = Guard(guard.replacement, kind, guard.sources)
+        _guards[kind].is_for_all = guard.is_for_all
+    if guard is None and (model := model_of(kind.__module__)):
         _usage.models[model] = None
         if kind.__module__ in sys.modules:
             list(_guards_in(sys.modules[kind.__module__]))
@@ -75,12 +83,11 @@ def _guards_in(module: ModuleType) -> Iterator[Guard]:
     model = model_of(module.__name__)
     assert model is not None
     adapter = _adapter(model)
-    known = {*adapter.primitives, *(name for r in adapter.replacements for name in r.classes)}
     for replacement in adapter.replacements:
         owner = vars(module).get(replacement.classes[0])
         if replacement.module == module.__name__ and isinstance(owner, type):
             if owner not in _guards:
-                _guards[owner] = Guard(replacement, owner, known)
+                _guards[owner] = Guard(replacement, owner, adapter.sources)
             yield _guards[owner]
 
 

@@ -4,15 +4,18 @@ from typing import Any
 
 from torch import Tensor
 
-from evoformer.compat.models import fused, lineage
+from evoformer.compat.models import fused, lineage, settings
 from evoformer.compat.models.replacement import Adapter, Replacement
 
 _MULTIPLICATION = "openfold.model.triangular_multiplicative_update"
 
 
+def _transition_of(layer: Any) -> fused.Fused:
+    return fused.transition(layer.layer_norm, layer.linear_1, None, layer.linear_2)
+
+
 def _transition(layer: Any, x: Tensor, mask: Tensor | None = None) -> Tensor:
-    whole = fused.transition(layer.layer_norm, layer.linear_1, None, layer.linear_2)
-    return fused.masked_update(whole, x, mask)
+    return fused.masked_update(_transition_of(layer), x, mask)
 
 
 ADAPTER = Adapter(
@@ -31,6 +34,7 @@ ADAPTER = Adapter(
                     "mask": draw.pair_mask(),
                 },
                 lineage.fits_tokens,
+                lambda layer: settings.expect_taken(_transition_of(layer), layer.layer_norm),
             )
             for module, name in (
                 ("pair_transition", "PairTransition"),
@@ -38,5 +42,5 @@ ADAPTER = Adapter(
             )
         ),
     ),
-    primitives=("Linear", "LayerNorm"),
+    sources=("openfold.",),
 )

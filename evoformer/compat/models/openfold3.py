@@ -5,16 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from evoformer.compat.models import fused, lineage
+from evoformer.compat.models import fused, lineage, settings
 from evoformer.compat.models.replacement import Adapter, Replacement
 
 _MODEL = "openfold3.core.model"
 _MULTIPLICATION = f"{_MODEL}.layers.triangular_multiplicative_update"
-_PAIR_LAYERS = ("tri_mul_out", "tri_mul_in", "tri_att_start", "tri_att_end", "pair_transition")
 
 
 def _transition_of(layer: Any) -> fused.Fused:
-    if hasattr(layer, "swiglu"):
+    if "swiglu" in layer._modules:
         gate, up = layer.swiglu.linear_a, layer.swiglu.linear_b
         return fused.transition(layer.layer_norm, up, gate, layer.linear_out)
     inner = layer.transition_mlp
@@ -25,12 +24,22 @@ def _transition(layer: Any, x: Tensor, mask: Tensor | None = None) -> Tensor:
     return fused.masked_update(_transition_of(layer), x, mask)
 
 
+def _check_transition(layer: Any) -> None:
+    settings.expect_taken(_transition_of(layer), layer.layer_norm)
+
+
+def _check_block(block: Any) -> None:
+    lineage.check_triangles(block)
+    _check_transition(block.pair_transition)
+    settings.expect(block.ps_dropout_row_layer, batch_dim=[-3])
+
+
 def _block(
     block: Any, z: Tensor, pair_mask: Tensor, inplace_safe: bool = False, _mask_trans: bool = True
 ) -> Tensor:
     def dropout() -> Tensor | None:
         layer = block.ps_dropout_row_layer
-        return fused.shared_dropout(layer, z) if layer.training else None
+        return fused.shared_dropout(layer, z) if layer.dropout.training else None
 
     for layer in block.tri_mul_out, block.tri_mul_in:
         mask = None if inplace_safe else dropout()
@@ -69,6 +78,7 @@ ADAPTER = Adapter(
                 _transition,
                 lambda layer, draw: {"x": draw.pair(layer.c_in), "mask": draw.pair_mask()},
                 lineage.fits_tokens,
+                _check_transition,
             )
             for name in ("SwiGLUTransition", "ReLUTransition")
         ),
@@ -80,9 +90,10 @@ ADAPTER = Adapter(
                 "z": draw.pair(block.tri_mul_out.c_z),
                 "pair_mask": draw.pair_mask(),
             },
-            lambda block, z, pair_mask, **_: fused.is_pair(z, pair_mask),
-            _PAIR_LAYERS,
+            lineage.fits_block,
+            _check_block,
+            is_block=True,
         ),
     ),
-    primitives=("Linear", "SwiGLU", "ReLUTransitionLayer"),
+    sources=("openfold3.",),
 )

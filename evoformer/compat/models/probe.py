@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_map
 
 from evoformer import _usage
 from evoformer.compat.models import structure
+from evoformer.compat.models.twin import twin_of
 from evoformer.compat.models.replacement import Draw, Replacement
 
 # Relative L2 errors in float32. One ReLU that rounding flips moves a gradient by far more than an
@@ -45,29 +46,46 @@ thread = _Thread()
 
 class Probe:
     def __init__(
-        self, replacement: Replacement, layer: nn.Module, setting: Setting, theirs: Forward
+        self,
+        replacement: Replacement,
+        layer: nn.Module,
+        setting: Setting,
+        theirs: Forward,
+        parts_of: Callable[[nn.Module], list[structure.Part]],
+        draws: Callable[[], Draw] = Draw,
     ) -> None:
         self._replacement, self._layer = replacement, layer
         self._setting, self._theirs = setting, theirs
+        self._parts_of, self._draws = parts_of, draws
 
     def difference(self, ours: Forward) -> str | None:
         """Why ours cannot stand in, if it cannot."""
-        with _apart():
-            try:
-                expected = self._train(self._theirs)
-            except Exception as error:
-                return f"its own forward could not be tried ({_briefly(error)})"
-            try:
-                return _mismatch(self._train(ours), expected) or self._lowering(ours)
-            except Exception as error:
-                return _briefly(error)
+        return _tried(lambda: self._predicting(ours) or self._training(ours) or self._lowering(ours))
+
+    def difference_in_predicting(self, ours: Forward) -> str | None:
+        return _tried(lambda: self._predicting(ours))
+
+    def difference_in_precision(self, ours: Forward) -> str | None:
+        return _tried(lambda: self._lowering(ours))
+
+    @torch.no_grad()
+    def _predicting(self, ours: Forward) -> str | None:
+        layer, arguments = self.twin(as_called=False)
+        before = structure.Snapshot(self._parts_of(layer))
+        expected = self._call(self._theirs, layer, arguments, _CPU)
+        if not before.matches(layer):
+            return "its own forward keeps something from one call to the next"
+        found = self._call(ours, *self.twin(as_called=False), _CPU)
+        return _mismatch((found, []), (expected, []))
+
+    def _training(self, ours: Forward) -> str | None:
+        if dict(self._setting.options).get("inplace_safe"):
+            return None
+        return _mismatch(self._train(ours), self._train(self._theirs))
 
     def _train(self, forward: Forward) -> tuple[list[Tensor], Sequence[Tensor | None]]:
-        """In float32 on the CPU: the outputs and, unless it works in place, the gradients."""
-        layer, arguments = self._twin(as_called=False)
-        if arguments.get("inplace_safe"):
-            with torch.no_grad():
-                return self._call(forward, layer, arguments, _CPU), []
+        """In float32 on the CPU: the outputs and the gradients."""
+        layer, arguments = self.twin(as_called=False)
         first = next(value for value in arguments.values() if isinstance(value, Tensor))
         leaves = [first.requires_grad_(), *layer.parameters()]
         outputs, draw = self._call(forward, layer, arguments, _CPU), Draw()
@@ -81,14 +99,18 @@ class Probe:
             return None
 
         def predict(forward: Forward, as_called: bool) -> list[Tensor]:
-            layer, arguments = self._twin(as_called)
+            layer, arguments = self.twin(as_called)
             with (
                 torch.no_grad(),
                 torch.autocast(device.type, autocast, as_called and bool(autocast)),
             ):
                 return self._call(forward, layer.eval(), arguments, device if as_called else _CPU)
 
-        runs = predict(self._theirs, False), predict(self._theirs, True), predict(ours, True)
+        try:
+            as_called = predict(self._theirs, True)
+        except RuntimeError:  # such as bfloat16 on a P100, where only ours can run
+            return None
+        runs = predict(self._theirs, False), as_called, predict(ours, True)
         for truth, own, found in zip(*runs, strict=True):
             own_error, error = ((out.cpu() - truth).norm() for out in (own, found))
             allowed = _ROUNDING_LIMIT * own_error + _OUTPUT_LIMIT * truth.norm()
@@ -96,9 +118,10 @@ class Probe:
                 return "it keeps more precision than we would"
         return None
 
-    def _twin(self, as_called: bool) -> tuple[nn.Module, dict[str, Any]]:
-        draw, device = Draw(), self._setting.device if as_called else _CPU
-        layer = structure.twin(self._layer, draw, device, is_float32=not as_called)
+    def twin(self, as_called: bool) -> tuple[nn.Module, dict[str, Any]]:
+        """And its arguments. Unless they are as called, they are in float32 on the CPU."""
+        draw, device = self._draws(), self._setting.device if as_called else _CPU
+        layer = twin_of(self._layer, draw, device, is_float32=not as_called)
         vars(layer).update(self._replacement.plain)
         dtypes = dict(self._setting.dtypes) if as_called else {}
 
@@ -127,6 +150,14 @@ class Probe:
         return [output for output in outputs if isinstance(output, Tensor)]
 
 
+def _tried(compare: Callable[[], str | None]) -> str | None:
+    with _apart():
+        try:
+            return compare()
+        except Exception as error:
+            return f"it could not be tried ({_briefly(error)})"
+
+
 def _mismatch(
     found: tuple[list[Tensor], Sequence[Tensor | None]],
     expected: tuple[list[Tensor], Sequence[Tensor | None]],
@@ -152,6 +183,7 @@ def _mismatch(
 def _apart() -> Iterator[None]:
     """Out of whatever the program is in the middle of, and unseen by it."""
     counted, has_mkldnn = _usage.calls.copy(), torch._C._get_mkldnn_enabled()
+    threads = torch.get_num_threads()
     with (
         _disable_current_modes(),
         torch.inference_mode(False),
@@ -163,9 +195,11 @@ def _apart() -> Iterator[None]:
     ):
         warnings.simplefilter("ignore")
         torch._C._set_mkldnn_enabled(False)  # it may be set to multiply float32 in bfloat16
+        torch.set_num_threads(1)  # or each rank of a node starts one for every core, and all wait
         try:
             yield
         finally:
+            torch.set_num_threads(threads)
             torch._C._set_mkldnn_enabled(has_mkldnn)
             _usage.calls.clear()
             _usage.calls.update(counted)

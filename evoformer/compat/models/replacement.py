@@ -7,13 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Few, and unlike any width.
-TOKENS = 5
 BATCH = 2
+
+
+class Unserved(Exception):
+    """A layer has a setting under which our forward would compute something else."""
+
+
+class PastLimits(Unserved):
+    def __init__(self, reason: str, is_pair_layer: bool) -> None:
+        super().__init__(reason)
+        self.is_pair_layer = is_pair_layer
 
 
 class Draw:
     """Makes a probe's inputs on the CPU, from a generator of its own."""
+
+    length = 5  # in tokens: few, and unlike any width
 
     def __init__(self) -> None:
         self._generator = torch.Generator().manual_seed(0)
@@ -26,10 +36,10 @@ class Draw:
         return self.normal(*shape) * (2 * self.normal(*shape[:-1], 1) - 2).clamp(max=1).exp()
 
     def pair(self, channels: int) -> Tensor:
-        return self.tokens(BATCH, TOKENS, TOKENS, channels)
+        return self.tokens(BATCH, self.length, self.length, channels)
 
     def single(self, channels: int) -> Tensor:
-        return self.tokens(BATCH, TOKENS, channels)
+        return self.tokens(BATCH, self.length, channels)
 
     def mask(self, *shape: int) -> Tensor:
         """Every row and column keeps a token, since models differ on those that keep none."""
@@ -40,7 +50,7 @@ class Draw:
         return mask
 
     def pair_mask(self) -> Tensor:
-        return self.mask(BATCH, TOKENS, TOKENS)
+        return self.mask(BATCH, self.length, self.length)
 
 
 def _always(*_: object, **__: object) -> bool:
@@ -58,15 +68,22 @@ class Replacement:
     example: Callable[[Any, Draw], dict[str, Any]]
     # Takes forward's arguments. A call that it refuses goes to the model's code, without a word.
     fits: Callable[..., bool] = _always
-    # The children that forward does not call, but reads. None is all of them.
-    parts: tuple[str, ...] | None = None
+    # Takes the layer, and raises Unserved unless forward is right for its settings and widths.
+    check: Callable[[Any], object] = _always
+    # The paths of the children that forward calls. It passes over the code of all others.
+    called: tuple[str, ...] = ()
+    # Stands for forward where one of those others is wrapped or hooked. It calls every child,
+    # and `check` does not apply to it.
+    around: Callable[..., Any] | None = None
     # Attributes that put a layer on its PyTorch path.
     plain: Mapping[str, object] = field(default_factory=dict)
+    # Its layers have replacements of their own, so little is lost if it is left alone.
+    is_block: bool = False
     is_announced: bool = True
 
 
 @dataclass(frozen=True)
 class Adapter:
     replacements: tuple[Replacement, ...]
-    # The model's own classes that may be among a replaced layer's parts, beside those replaced.
-    primitives: tuple[str, ...] = ()
+    # These start the names of the modules whose code is the model's own, and not a library's.
+    sources: tuple[str, ...]

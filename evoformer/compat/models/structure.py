@@ -1,121 +1,205 @@
-"""What a layer is made of: whether we know its parts, and a small copy to try it on."""
+"""What a layer is made of: the code, state and children of itself and of each of its parts.
 
-import copy
-from collections import OrderedDict
+A part is a child whose code our forward passes over. The other children it calls as they are.
+"""
+
 from collections.abc import Collection, Hashable, Iterator
-from types import BuiltinFunctionType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from evoformer.compat.models.replacement import Draw
+from evoformer.compat.models import reach
+from evoformer.compat.models.watch import Watch
 
-_TORCH_PARTS = frozenset(
-    {
-        *(nn.Linear, nn.LayerNorm, nn.Sigmoid, nn.SiLU, nn.ReLU),
-        *(nn.Dropout, nn.Identity, nn.Sequential, nn.ModuleList),
+OUR_PREFIX = "_evoformer_"  # of what we keep on a layer
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+MEMBERS = ("_parameters", "_buffers", "_modules")
+WEIGHTS = ("weight", "bias")
+SETTING, WEIGHT, CALLED = "setting", "weight", "called"
+
+_SCALARS = (bool, int, float, str, torch.dtype, type(None))
+_CONTAINERS = (nn.Sequential, nn.ModuleList)
+# The last two are there after Module.compile and in DataParallel's replicas.
+_TORCH_STATE = frozenset({*vars(nn.Module()), "_compiled_call_impl", "_former_parameters"})
+
+
+class Part(NamedTuple):
+    """Or the layer itself, whose path is empty."""
+
+    path: str
+    module: nn.Module
+    code: reach.Reading
+    holds: dict[str, str]  # the kind of each thing in it
+    is_intercepted: bool  # by a hook, or by a forward on the instance
+
+
+def parts_of(
+    layer: nn.Module, forward: object, called: Collection[str], sources: tuple[str, ...]
+) -> list[Part]:
+    """The layer first. `forward` is the one in question, of those that its class has had."""
+
+    def visit(path: str, module: nn.Module, forward: object) -> Iterator[Part]:
+        state, prefix = vars(module), path and f"{path}."
+        holds = {name: _kind(name, value) for name, value in state_of(module).items()}
+        holds |= {n: WEIGHT if n in WEIGHTS else "parameter" for n in module._parameters}
+        holds |= dict.fromkeys(module._buffers, "buffer")
+        holds |= {n: _child(prefix + n, child, called) for n, child in module._modules.items()}
+        holds |= {name: CALLED for name in holds if prefix + name in called}
+        is_intercepted = "forward" in state or any(map(state.get, HOOKS))
+        yield Part(path, module, reach.read(type(module), forward, sources), holds, is_intercepted)
+        for name, child in module._modules.items():
+            if child is not None and holds[name] != CALLED:
+                yield from visit(prefix + name, child, _forward_of(type(child), Watch()))
+
+    return list(visit("", layer, forward))
+
+
+def state_of(module: nn.Module) -> dict[str, Any]:
+    """Its attributes, less torch's own and the flags that frameworks put on every module."""
+    constants = getattr(type(module), "__constants__", ())
+    return {
+        name: value
+        for name, value in _attributes(module).items()
+        if name not in ("training", *constants) and not _is_flag(name, value)
     }
-)
-_PLAIN_TENSORS = (Tensor, nn.Parameter)
-_SETTINGS = frozenset({bool, int, float, str, torch.dtype, FunctionType, BuiltinFunctionType})
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_PARAMETERS = ("weight", "bias")
 
 
-def fingerprint(layer: nn.Module, parts: Collection[str] | None) -> Hashable:
-    """Layers with the same one compute the same function of their weights, and are judged once."""
-    found: list[object] = [_has_global_hooks()]
-    for path, module in ("", layer), *_parts_of(layer, parts):
-        state, kind = vars(module), type(module)
-        found += kind, kind.forward, bool(path) and _is_intercepted(state)
-        found += [item for item in state.items() if type(item[1]) in _SETTINGS]
-        for name, p in module._parameters.items():
-            found.append(p is not None and (name, type(p), p.shape, p.dtype))
+def weights_of(module: nn.Module) -> Iterator[Tensor]:
+    """FSDP keeps them among the attributes."""
+    found = *module._parameters.values(), *map(vars(module).get, WEIGHTS)
+    return (weight for weight in found if isinstance(weight, Tensor))
+
+
+def has_global_hooks() -> bool:
+    return any(_global_hooks())
+
+
+def fingerprint(parts: list[Part]) -> Hashable | None:
+    """Layers with the same one compute the same function of their weights. None if we can't say."""
+    found: list[object] = [part.code.watch for part in parts]
+    for path, module in parts[0].module.named_modules():
+        settings = {n: v for n, v in _attributes(module).items() if n not in WEIGHTS}
+        if _is_einops(module):
+            settings = {"pattern": repr(module)}
+        if module._buffers or not all(map(_is_setting, settings.values())):
+            return None
+        weights = [(name, w.shape, w.dtype) for name, w in module.named_parameters(recurse=False)]
+        found += path, type(module), repr((settings, weights))
     return tuple(found)
 
 
-def unknown_part(
-    layer: nn.Module, parts: Collection[str] | None, known: Collection[str]
-) -> str | None:
-    """Why the parts' own code cannot be passed over. `known` names classes of the model's."""
-    if _has_global_hooks():
-        return "every module has a hook"
-    package = _package(type(layer))
-    for path, part in _parts_of(layer, parts):
-        kind = type(part)
-        is_own = _package(kind) in (package, "einops") and kind.__name__ in known
-        if not (is_own or kind in _TORCH_PARTS):
-            return f"its {path} is a {kind.__module__}.{kind.__name__}, which we do not know"
-        if _is_intercepted(vars(part)):
-            return f"its {path} has a hook, or a forward of its own"
-        if getattr(part, "precision", None) is not None:
-            return f"its {path} has a precision of its own"
-        for weight in part._parameters.values():
-            if weight is not None and not (
-                type(weight) in _PLAIN_TENSORS and weight.is_floating_point()
-            ):
-                return f"its {path} has a {type(weight).__name__} of {weight.dtype}"
-    return None
+class Snapshot:
+    """Tells whether anything in a layer has changed.
+
+    It has no reference to the layer or to its __dict__, so a layer that keeps it is freed at once.
+    """
+
+    def __init__(self, parts: list[Part]) -> None:
+        layer, self._watch = parts[0].module, Watch()
+        self._kind, self._size = type(layer), len(vars(layer))
+        for hooks in _global_hooks():
+            self._watch.size(hooks)
+        for part in parts:
+            self._watch.include(part.code.watch)
+            self._note_members(part.module)
+        for part in parts[1:]:
+            self._note_part(part)
+        # What a hook or a wrapper keeps on the layer is its own affair, and may change on any call.
+        names = parts[0].code.names if parts[0].is_intercepted else None
+        own = {n: v for n, v in _attributes(layer).items() if names is None or n in names}
+        own = {n: v for n, v in own.items() if not (n in WEIGHTS and isinstance(v, Tensor))}
+        self._own = [*own.items(), *((name, vars(layer)[name]) for name in MEMBERS)]
+        for value in own.values():
+            self._note_contents(value)
+
+    def matches(self, layer: nn.Module) -> bool:
+        state = layer.__dict__
+        if type(layer) is not self._kind or len(state) != self._size:
+            return False
+        for name, value in self._own:
+            if state.get(name, state) is not value:
+                return False
+        return self._watch.holds()
+
+    def _note_members(self, module: nn.Module) -> None:
+        for name in MEMBERS:
+            self._watch.size(vars(module)[name])
+        for name in module._modules:
+            self._watch.entry(module._modules, name)
+        for name in module._parameters:
+            self._note(module._parameters, name, is_weight=True)
+        for name in module._buffers:
+            self._note(module._buffers, name)
+
+    def _note_part(self, part: Part) -> None:
+        state = vars(part.module)
+        _forward_of(self._watch.attribute(part.module, "__class__"), self._watch)
+        self._watch.size(state)
+        for name in *HOOKS, *MEMBERS:
+            self._watch.size(self._watch.entry(state, name))
+        if not part.is_intercepted:
+            for name in _attributes(part.module):
+                self._note(state, name, is_weight=name in WEIGHTS)
+
+    def _note(self, space: Any, key: Any, is_weight: bool = False, depth: int = 0) -> None:
+        if is_weight and isinstance(space[key], Tensor):
+            self._watch.weight(space, key)
+        else:
+            self._note_contents(self._watch.entry(space, key), depth)
+
+    def _note_contents(self, value: object, depth: int = 0) -> None:
+        if isinstance(value, list | dict | set):
+            self._watch.size(value)
+        if isinstance(value, list | dict) and depth < 3:
+            for key in value if isinstance(value, dict) else range(len(value)):
+                self._note(value, key, depth=depth + 1)
+        elif isinstance(value, Tensor) and not value.is_inference():
+            self._watch.contents(value)
 
 
-def twin(module: nn.Module, draw: Draw, device: torch.device, is_float32: bool) -> nn.Module:
-    """A copy with no hooks, and with random weights, since zeros would hide any difference."""
-    if type(module).__name__ == "FusedLayerNorm":  # Protenix's, which needs a GPU
-        module = _as_torch_norm(module)
-    made = copy.copy(module)
-    state = vars(made)
-
-    def placed(tensor: Tensor, like: Tensor) -> Tensor:
-        is_widened = is_float32 and like.is_floating_point()
-        return tensor.detach().to(device, torch.float32 if is_widened else like.dtype, copy=True)
-
-    def drawn(name: str, like: Tensor) -> Tensor:
-        values = draw.normal(*like.shape) * (like.shape[-1] ** -0.5 if like.dim() > 1 else 0.3)
-        values += name == "weight" and like.dim() == 1
-        # Rounded, so that twins of every precision have the same weights.
-        return placed(values.bfloat16(), like).requires_grad_(is_float32)
-
-    state.pop("forward", None)
-    state.pop("_compiled_call_impl", None)
-    state.update({name: OrderedDict() for name in _HOOKS})
-    for name, value in state.items():
-        if isinstance(value, Tensor):  # FSDP keeps weights so
-            state[name] = drawn(name, value) if name in _PARAMETERS else placed(value, value)
-    parameters, buffers = module._parameters.items(), module._buffers.items()
-    state["_parameters"] = {n: None if p is None else drawn(n, p) for n, p in parameters}
-    state["_buffers"] = {n: None if b is None else placed(b, b) for n, b in buffers}
-    state["_modules"] = {
-        name: None if child is None else twin(child, draw, device, is_float32)
-        for name, child in module._modules.items()
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if name == "training" or not (name in _TORCH_STATE or name.startswith(OUR_PREFIX))
     }
-    return made
 
 
-def _as_torch_norm(norm: Any) -> nn.Module:
-    made = nn.LayerNorm(norm.normalized_shape, norm.eps, elementwise_affine=False)
-    made._parameters.update(weight=norm.weight, bias=norm.bias)
-    return made
+def _is_flag(name: str, value: object) -> bool:
+    return name.startswith(("_is_", "_fsdp_")) and isinstance(value, bool)
 
 
-def _parts_of(
-    module: nn.Module, names: Collection[str] | None, prefix: str = ""
-) -> Iterator[tuple[str, nn.Module]]:
-    for name, child in module._modules.items():
-        if child is not None and (names is None or name in names):
-            yield prefix + name, child
-            if child._modules:
-                yield from _parts_of(child, None, f"{prefix}{name}.")
+def _is_setting(value: object) -> bool:
+    if isinstance(value, tuple | list):
+        return all(isinstance(item, int) for item in value) and bool(value)
+    return isinstance(value, _SCALARS)
 
 
-def _is_intercepted(state: dict[str, Any]) -> bool:
-    return "forward" in state or any(map(state.get, _HOOKS))
+def _kind(name: str, value: object) -> str:
+    if name in WEIGHTS and (value is None or isinstance(value, Tensor)):
+        return WEIGHT
+    return SETTING if _is_setting(value) else type(value).__name__
 
 
-def _has_global_hooks() -> bool:
-    return any(getattr(torch_module, f"_global{name}", None) for name in _HOOKS)
+def _child(path: str, child: nn.Module | None, called: Collection[str]) -> str:
+    if path in called or _is_einops(child):
+        return CALLED
+    if child is None or type(child) not in _CONTAINERS:
+        return type(child).__name__
+    inner = (_child(f"{path}.{name}", item, called) for name, item in child._modules.items())
+    return f"{type(child).__name__}({', '.join(inner)})"
 
 
-def _package(kind: type) -> str:
-    return kind.__module__.partition(".")[0]
+def _is_einops(module: object) -> bool:
+    """Its layers only move axes, and their state changes with its version."""
+    return type(module).__module__.startswith("einops.")
+
+
+def _forward_of(kind: type, watch: Watch) -> object:
+    return next(reach.definitions(kind.__mro__, "forward", watch))[1]
+
+
+def _global_hooks() -> list[Any]:
+    return [getattr(torch_module, f"_global{name}", {}) for name in HOOKS]

@@ -1,0 +1,94 @@
+"""Adds the version of a model that is on the path to the table of known code. See ci/add-version."""
+
+import argparse
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+from evoformer.compat.models import install, known
+from tests.clients import specimens, trial
+
+
+def guarded(models):
+    """Children first, so that a fault is shown where it is."""
+    for model in models:
+        for layer in reversed(list(model.modules())):
+            if guard := install.guard_of(layer):
+                yield guard, layer
+
+
+def rows_of(guard, layer):
+    """The layer's own, and then its parts'."""
+    return [
+        known.Row(known.name_of(type(p.module)), p.code.digest, True, [], dict(sorted(p.holds.items())))
+        for p in guard.parts_of(layer)
+    ]
+
+
+def add(models, release, rows, declined=()):
+    """Changes `rows`, and returns the faults. Code that is already there is not tried again."""
+    faults, by_key = [], {_key(row): row for row in rows}
+    tried = set(by_key)
+    for guard, layer in guarded(models):
+        found, name = rows_of(guard, layer), type(layer).__name__
+        if name in declined or not by_key.get(_key(found[0]), found[0]).is_served:
+            found = [found[0]._replace(is_served=False)]
+        elif not tried.issuperset(map(_key, found)):
+            print(f"Trying {name}", flush=True)
+            faults += [f"{name}: {fault}" for fault in trial.faults(guard, layer)]
+        tried.update(map(_key, found))
+        for row in found:
+            if _key(row) not in by_key:
+                rows.append(by_key.setdefault(_key(row), row))
+            # torch's own layers are of no release of a model.
+            if release not in by_key[_key(row)].releases and not row.name.startswith("torch."):
+                by_key[_key(row)].releases.append(release)
+    return faults
+
+
+def save(rows, path):
+    for row in rows:
+        row.releases.sort(key=lambda text: re.sub(r"\d+", lambda n: n[0].zfill(5), text))
+    path.write_text("".join(sorted(json.dumps(row._asdict()) + "\n" for row in rows)))
+
+
+def _key(row):
+    return row.name, row.code, tuple(sorted(row.holds.items()))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("release", help="such as boltz==2.2.1")
+    parser.add_argument("--check", action="store_true", help="only say whether all of it is known")
+    parser.add_argument(
+        "--decline", action="append", default=[], metavar="CLASS",
+        help="list this class as one that computes something else, to be left without a word",
+    )  # fmt: skip
+    parser.add_argument("--table", type=Path, default=known.PATH)
+    options = parser.parse_args()
+    package, _, version = options.release.partition("==")
+    if package not in specimens.BUILDERS or not version:
+        parser.error(f"give PACKAGE==VERSION, for one of {', '.join(specimens.BUILDERS)}")
+
+    os.environ["LAYERNORM_TYPE"] = "torch"  # or Protenix compiles its own at import
+    models, rows = specimens.of(package), known.load(options.table)
+    if options.check:
+        listed = {_key(row): row.is_served for row in rows}
+        faults = []
+        for guard, layer in guarded(models):
+            own, *parts = rows_of(guard, layer)
+            needed = [own, *parts] if listed.get(_key(own), True) else []
+            faults += [f"{row.name} is not known" for row in needed if _key(row) not in listed]
+    else:
+        faults = add(models, f"{package} {version}", rows, options.decline)
+    if faults:
+        sys.exit("\n".join([*dict.fromkeys(faults), "The table is as it was."]))
+    if not options.check:
+        save(rows, options.table)
+    print(f"{package} {version} is known.")
+
+
+if __name__ == "__main__":
+    main()

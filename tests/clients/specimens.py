@@ -1,0 +1,147 @@
+"""Small layers of any version of a model, in every arrangement that the model builds them in."""
+
+import contextlib
+import importlib
+import importlib.abc
+import importlib.machinery
+import itertools
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+SINGLE, PAIR = 32, 16
+
+
+class Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Last on the meta path: what models import beside their layers, and we need not install."""
+
+    NAMES = (
+        *("attn_core_inplace_cuda", "fast_layer_norm_cuda_v2", "fastfold_layer_norm_cuda"),
+        *("openmm", "simtk", "pdbfixer", "attr", "attrs", "brotli", "msgpack_numpy", "zstd"),
+        *("cloudpathlib", "pygtrie", "tenacity", "dna_features_viewer", "torchvision"),
+    )
+
+    def find_spec(self, name, path=None, target=None):
+        if name.partition(".")[0] in self.NAMES and self._is_asked_by_a_model():
+            return importlib.machinery.ModuleSpec(name, self, is_package=True)
+        return None
+
+    def exec_module(self, module):
+        def anything(name):
+            if name.startswith("__"):
+                raise AttributeError(name)
+            return mock.MagicMock(name=name)
+
+        module.__getattr__ = anything
+
+    @staticmethod
+    def _is_asked_by_a_model():
+        frame = sys._getframe(2)
+        while frame.f_globals["__name__"].startswith(("importlib", "_frozen_importlib")):
+            frame = frame.f_back
+        return frame.f_globals["__name__"].startswith(("openfold.", "protenix.", "esm."))
+
+
+def find(*names):
+    """The first of these classes that this version has, or None."""
+    for name in names:
+        module, _, attribute = name.rpartition(".")
+        try:
+            return getattr(importlib.import_module(module), attribute)
+        except ModuleNotFoundError as error:
+            if not f"{module}.".startswith(f"{error.name}."):
+                raise
+    return None
+
+
+def boltz(package="boltz"):
+    layers, widths = f"{package}.model.layers", {"pairwise_head_width": 8, "pairwise_num_heads": 2}
+    if block := find(f"{layers}.pairformer.PairformerLayer"):
+        version = {"v2": True} if "v2" in block.__init__.__code__.co_varnames else {}
+        yield block(SINGLE, PAIR, 4, **widths, **version)
+        yield find(f"{layers}.pairformer.PairformerNoSeqLayer")(PAIR, **widths)
+    else:
+        yield find("boltz.model.modules.trunk.PairformerLayer")(SINGLE, PAIR, 4, **widths)
+    if attention := find(f"{layers}.attentionv2.AttentionPairBias"):
+        yield attention(SINGLE, None, 4, compute_pair_bias=False)
+    yield find(f"{layers}.outer_product_mean.OuterProductMean")(SINGLE, 8, PAIR)
+
+
+def protenix():
+    """With torch's layer norm, and with the one that it compiles."""
+    block = find("protenix.model.modules.pairformer.PairformerBlock")
+    homes = "protenix.model.triangular.layers", "protenix.openfold_local.model.primitives"
+    home = next(sys.modules[name] for name in homes if name in sys.modules)
+    compiled = find("protenix.model.layer_norm.layer_norm.FusedLayerNorm")
+    for is_compiled, single in itertools.product((False, True), (SINGLE, 0)):
+        with mock.patch.dict(vars(home), fastln_is_installed=is_compiled, FusedLayerNorm=compiled):
+            made = block(4, PAIR, single, c_hidden_mul=PAIR, c_hidden_pair_att=8, no_heads_pair=2)
+        yield made
+
+
+def openfold3():
+    block = find("openfold3.core.model.latent.pairformer.PairFormerBlock")
+    for transition, is_fused in itertools.product(("swiglu", "relu"), (False, True)):
+        yield block(SINGLE, PAIR, 8, 4, PAIR, 8, 2, transition, 2, 0.25, is_fused, 1e9)
+
+
+def openfold():
+    attention = importlib.import_module("openfold.model.triangular_attention")
+    multiplication = importlib.import_module("openfold.model.triangular_multiplicative_update")
+    for node in "StartingNode", "EndingNode":
+        yield getattr(attention, f"TriangleAttention{node}")(PAIR, 8, 2)
+    for kind, direction in itertools.product(("", "Fused"), ("Outgoing", "Incoming")):
+        with contextlib.suppress(AttributeError):  # version 1 has no fused one
+            yield getattr(multiplication, f"{kind}TriangleMultiplication{direction}")(PAIR, PAIR)
+    yield find("openfold.model.pair_transition.PairTransition")(PAIR, 2)
+    yield find("openfold.model.evoformer.MSATransition")(PAIR, 2)
+
+
+def rf3():
+    for direction, is_start in ("outgoing", True), ("incoming", False):
+        yield find("rf3.model.layers.attention.TriangleMultiplication")(32, direction=direction)
+        yield find("rf3.model.layers.attention.TriangleAttention")(PAIR, 2, 8, start_node=is_start)
+    yield find("rf3.model.layers.layer_utils.Transition")(2, PAIR)
+
+
+def transformers():
+    widths = {"sequence_head_width": 8, "pairwise_head_width": 8}
+    config = SimpleNamespace(
+        sequence_state_dim=SINGLE, pairwise_state_dim=PAIR, dropout=0.1, **widths
+    )
+    yield find("transformers.models.esm.modeling_esmfold.EsmFoldTriangularSelfAttentionBlock")(
+        config
+    )
+    second = "transformers.models.esmfold2.modeling_esmfold2.EsmFold2"
+    if multiplication := find(f"{second}TriangleMultiplicativeUpdate"):
+        for is_outgoing in True, False:
+            config = SimpleNamespace(pairwise_hidden_size=PAIR, chunk_size=8)
+            yield multiplication(config, is_outgoing)
+        yield find(f"{second}Transition")(PAIR, 32, 8)
+
+
+def esm():
+    yield find("esm.models.esmfold2.layers.PairUpdateBlock")(PAIR)
+
+
+# By the name of the package that one installs.
+BUILDERS = {
+    "boltz": boltz,
+    "boltz-community": boltz,
+    "boltzgen": lambda: boltz("boltzgen"),
+    "protenix": protenix,
+    "openfold3": openfold3,
+    "openfold": openfold,
+    "rc-foundry": rf3,
+    "transformers": transformers,
+    "esm": esm,
+}
+
+
+def of(package):
+    finder = Absent()
+    sys.meta_path.append(finder)
+    try:
+        return list(BUILDERS[package]())
+    finally:
+        sys.meta_path.remove(finder)
