@@ -1,11 +1,34 @@
 """A package with OpenFold's names and calls, written on the layers' reference.
 
-OpenFold itself is not on PyPI, so this is all that its adapter is run on.
+It makes itself known as it is imported, from small_openfold.jsonl. Those rows were written on one
+Python and one torch, so they also show that a digest is the same on all. After an edit here, run
+`python -m tests.compat.small_openfold`.
+"""
+
+import importlib
+import sys
+import tempfile
+from pathlib import Path
+
+ROWS = Path(__file__).with_suffix(".jsonl")
+
+_PACKAGE = """
+from pathlib import Path
+from evoformer.compat.models import known
+
+for row in known.load(Path(__file__).with_name("rows.jsonl")):
+    if row not in known.table().setdefault(row.name, []):
+        known.table()[row.name].append(row)
 """
 
 _PRIMITIVES = """
 import torch
 from torch import nn
+
+LAST = -1
+
+def softmax(logits, scale=1):
+    return torch.softmax(logits * scale, LAST)
 
 class Linear(nn.Linear):
     precision = None
@@ -21,11 +44,13 @@ class Attention(nn.Module):
     def _wrap_up(self, o, q_x):
         return self.linear_o(o.flatten(-2) * self.linear_g(q_x).sigmoid())
 
-    def forward(self, q_x, kv_x, biases=None, use_lma=False, use_flash=False):
+    def forward(self, q_x, kv_x, biases=None, use_lma=False, use_flash=False, flash_mask=None):
         pairs = (self.linear_q, q_x), (self.linear_k, kv_x), (self.linear_v, kv_x)
         q, k, v = (linear(x).unflatten(-1, (self.no_heads, -1)) for linear, x in pairs)
         logits = torch.einsum("...qhd,...khd->...hqk", q, k) / self.c_hidden**0.5
-        shares = sum(biases or [], logits).softmax(-1).to(v.dtype)
+        if use_flash:
+            biases = [(flash_mask[..., None, None, :] - 1) * 1e9]
+        shares = softmax(sum(biases or [], logits)).to(v.dtype)
         return self._wrap_up(torch.einsum("...hqk,...khd->...qhd", shares, v), q_x)
 """
 
@@ -113,7 +138,8 @@ class Block(nn.Module):
 """
 
 FILES = {
-    "openfold/__init__.py": "",
+    "openfold/__init__.py": _PACKAGE,
+    "openfold/rows.jsonl": ROWS.read_text().strip(),
     "openfold/model/__init__.py": "",
     "openfold/model/primitives.py": _PRIMITIVES,
     "openfold/model/triangular_attention.py": _ATTENTION,
@@ -121,3 +147,15 @@ FILES = {
     "openfold/model/pair_transition.py": _TRANSITION,
     "openfold/model/block.py": _BLOCK,
 }
+
+
+if __name__ == "__main__":
+    from tests.clients import add_version
+    from tests.compat.conftest import write
+
+    with tempfile.TemporaryDirectory() as folder:
+        sys.path.insert(0, str(write(Path(folder), FILES | {"openfold/__init__.py": ""})))
+        rows = []
+        faults = add_version.add([importlib.import_module("openfold.model.block").Block()], "", rows)
+        assert not faults, faults
+        add_version.save([row._replace(releases=[]) for row in rows], ROWS)

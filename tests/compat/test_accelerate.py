@@ -1,9 +1,9 @@
 """Which layers are replaced, and that the rest are left alone. tests/clients has real models."""
 
 import copy
-import importlib
+import gc
 import pickle
-import sys
+import weakref
 
 import pytest
 import torch
@@ -12,25 +12,12 @@ from torch.utils.checkpoint import checkpoint
 
 import evoformer
 from benchmarks.client_layer import randomise
-from evoformer import _usage, compat
-from tests.compat.conftest import write
-from tests.compat.small_openfold import FILES
-from tests.ops.common import BF16, normal
+from evoformer import _usage
+from evoformer.compat.models import probe
+from tests.compat.small_models import MASK, ONE_OF_EACH, Z, block, fork  # noqa: F401
+from tests.ops.common import BF16, F16, normal
 
-ONE_OF_EACH = {"triangle_multiplicative_update": 1, "triangle_self_attention": 1, "transition": 1}
-Z, MASK = normal((2, 6, 6, 16)), (normal((2, 6, 6), seed=1) > -0.5).float()
-
-
-@pytest.fixture
-def block(tmp_path, monkeypatch):
-    """Of classes that are new for each test."""
-    monkeypatch.syspath_prepend(write(tmp_path, FILES))
-    for name, fresh in ("models", {}), ("left_alone", {}), ("calls", type(_usage.calls)(int)):
-        monkeypatch.setattr(_usage, name, fresh)
-    monkeypatch.setattr(compat, "_said", set())
-    yield importlib.import_module("openfold.model.block").Block()
-    for name in [name for name in sys.modules if name.partition(".")[0] == "openfold"]:
-        del sys.modules[name]
+# ruff: noqa: F811
 
 
 def results(block, call=None):
@@ -81,38 +68,157 @@ def _subclass(layer):
     layer.__class__ = type("Mine", (type(layer),), {})
 
 
-def _other_sum(layer):
-    # The output's weight is zero, so only other weights can show this.
-    type(layer).combine = lambda self, a, b: torch.einsum("...ikc,...kjc->...ijc", a, b)
+def _bias_for_q(layer):
+    layer.mha.linear_q.bias = nn.Parameter(torch.ones(16))
 
 
-def _cut_gradient(layer):
-    combine = type(layer).combine
-    type(layer).combine = lambda self, a, b: combine(self, a.detach(), b)
+def _two_axes(layer):
+    layer.layer_norm = nn.LayerNorm((6, 16))
 
 
+# By a part of the reason: the layer, and what is done to it.
 ALTERATIONS = {
-    "another result": _other_sum,
-    "gives another": lambda layer: setattr(layer.layer_norm_out, "eps", 1e-2),
-    "other gradients": _cut_gradient,
-    "a subclass": _subclass,
-    "Adapted, which we do not know": lambda layer: setattr(layer, "linear_g", Adapted(16, 16)),
-    "linear_z has a hook": lambda layer: layer.linear_z.register_forward_hook(lambda *_: None),
-    "forward of its own": lambda layer: setattr(layer.linear_g, "forward", torch.sin),
-    "precision of its own": lambda layer: setattr(layer.linear_g, "precision", torch.float32),
-    "ParametrizedLinear": lambda layer: nn.utils.parametrizations.weight_norm(layer.linear_g),
+    "eps is 0.01": ("multiply", lambda layer: setattr(layer.layer_norm_out, "eps", 1e-2)),
+    "a subclass": ("multiply", _subclass),
+    "Adapted, which we": ("multiply", lambda layer: setattr(layer, "linear_g", Adapted(16, 16))),
+    "has a hook": ("multiply", lambda layer: layer.linear_z.register_forward_hook(lambda *_: None)),
+    "forward of its own": ("multiply", lambda layer: setattr(layer.linear_g, "forward", torch.sin)),
+    "holds precision": ("multiply", lambda layer: setattr(layer.linear_g, "precision", BF16)),
+    "Parametrized": ("multiply", lambda m: nn.utils.parametrizations.weight_norm(m.linear_g)),
+    "only one side": ("multiply", lambda layer: setattr(layer.linear_a_p, "bias", None)),
+    "has a bias": ("attend", _bias_for_q),
+    "c_hidden is 2": ("attend", lambda layer: setattr(layer.mha, "c_hidden", 2)),
+    "over 2 axes": ("transition", _two_axes),
 }
 
 
 @pytest.mark.parametrize("reason", ALTERATIONS)
 def test_an_altered_layer_is_left_alone_and_that_is_said_once(block, reason, capsys):
-    ALTERATIONS[reason](block.multiply)
+    name, alter = ALTERATIONS[reason]
+    alter(getattr(randomise(block), name))
+    expected = block(Z, MASK)
     report = evoformer.accelerate(block)
-    assert list(report.left) == ["multiply"] and reason in report.left["multiply"]
-    block(Z, MASK), block(Z, MASK)
-    assert _usage.calls == {"triangle_self_attention": 2, "transition": 2}
+    assert list(report.left) == [name] and reason in report.left[name]
+    block(Z, MASK)
+    torch.testing.assert_close(block(Z, MASK), expected, rtol=1e-4, atol=1e-4)
+    assert sum(_usage.calls.get(function, 0) for function in ONE_OF_EACH) == 4
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("evoformer: left ") and reason in line
+
+
+class LowRank(nn.Module):
+    """As LoRA wraps a projection: `weight` is still the base's."""
+
+    def __init__(self, base):
+        super().__init__()
+        self.base, self.weight, self.bias = base, base.weight, base.bias
+        self.down, self.up = nn.Linear(base.in_features, 2), nn.Linear(2, base.out_features)
+
+    def forward(self, x):
+        return self.base(x) + self.up(self.down(x))
+
+
+def _lora(layer):
+    layer.mha.linear_q, layer.linear = LowRank(layer.mha.linear_q), LowRank(layer.linear)
+
+
+def _gathered_for_each_call(layer):
+    """As ZeRO-3 does it: a weight is empty but while its own module runs."""
+    for module in layer.modules():
+        whole = {weight: weight.data for weight in module.parameters(recurse=False)}
+
+        def gather(module, _, whole=whole):
+            module.calls_so_far = getattr(module, "calls_so_far", 0) + 1
+            for weight, data in whole.items():
+                weight.data = data
+
+        def release(*_, whole=whole):
+            for weight in whole:
+                weight.data = torch.empty(0)
+
+        module.register_forward_pre_hook(gather)
+        module.register_forward_hook(release)
+        release()
+
+
+def _dispatched(layer):
+    """As device_map does it: each module's forward is wrapped on the instance."""
+    for module in layer.modules():
+        module._old_forward, module._hf_hook = module.forward, object()
+        module.forward = lambda *a, module=module, **k: module._old_forward(*a, **k) * 1.5
+
+
+@pytest.mark.parametrize("wrap", [_lora, _gathered_for_each_call, _dispatched])
+def test_attention_is_served_between_projections_that_are_wrapped(block, wrap, capsys):
+    evoformer.accelerate(type(block)())  # as under `evoformer run`, the class is changed first
+    wrap(randomise(block).attend)
+    with torch.no_grad():
+        expected = block(Z, MASK)
+        evoformer.accelerate(block)
+        for _ in range(2):
+            torch.testing.assert_close(block(Z, MASK), expected, rtol=1e-4, atol=1e-4)
+    assert _usage.calls == {"attention": 2, "triangle_multiplicative_update": 2, "transition": 2}
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "only the attention between them is served" in line
+
+
+def test_a_low_rank_update_gets_its_gradients(block):
+    _lora(block.attend)
+    expected = results(randomise(block))
+    evoformer.accelerate(block)
+    assert_as_before(block, expected)
+    assert _usage.calls["attention"] == 1
+
+
+def test_known_code_is_never_run_to_judge_it(block, monkeypatch):
+    """So ranks do not wait on CPU threads, and a GPU need not be able to run the model's code."""
+    monkeypatch.delattr(probe, "Probe")
+    monkeypatch.setenv("EVOFORMER_FORKS", "probe")
+    evoformer.accelerate(block)
+    with torch.autocast("cpu", BF16):
+        block(Z, MASK)
+    assert _usage.calls == ONE_OF_EACH
+
+
+def test_a_model_that_has_run_is_freed_at_once(block):
+    other = type(block)()
+    evoformer.accelerate(other)
+    other(Z, MASK)
+    weights = [weakref.ref(weight) for weight in other.parameters()]
+    gc.disable()
+    try:
+        del other
+        assert all(weight() is None for weight in weights)
+    finally:
+        gc.enable()
+
+
+def test_a_pickled_model_needs_nothing_of_ours(block):
+    evoformer.accelerate(block)
+    block(Z, MASK)
+    assert b"evoformer.compat" not in pickle.dumps(block)
+
+
+def test_the_flags_that_frameworks_put_on_every_module_count_for_nothing(block):
+    for module in block.modules():
+        module._is_hf_initialized = module._is_fsdp_managed_module = True
+    assert not evoformer.accelerate(block).left
+
+
+def test_flash_mask_counts_only_under_use_flash(block, capsys):
+    heads, x = randomise(block).attend.mha, Z[0]
+    expected = [heads(x, x, use_flash=flag, flash_mask=MASK[0]) for flag in (False, True)]
+    evoformer.accelerate(block)
+    found = [heads(x, x, use_flash=flag, flash_mask=MASK[0]) for flag in (False, True)]
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert _usage.calls == {"attention": 1} and not capsys.readouterr().err
+
+
+def test_calls_in_which_the_model_keeps_more_precision_go_to_it(block):
+    evoformer.accelerate(block)
+    with torch.autocast("cpu", BF16):
+        assert block.transition(Z.to(F16)).dtype == BF16
+    assert not _usage.calls
 
 
 def test_a_hook_counts_only_while_it_is_there(block):
@@ -126,23 +232,6 @@ def test_a_hook_counts_only_while_it_is_there(block):
     assert (seen, _usage.calls) == (["part", "layer"], {"transition": 2})
 
 
-def test_a_layer_that_keeps_float32_under_autocast_is_left_there(block, capsys):
-    layer = type(block.transition)
-    inner = layer.forward
-
-    def forward(self, z, mask=None):
-        with torch.autocast("cpu", enabled=False):
-            return inner(self, z.float(), mask).to(z.dtype)
-
-    layer.forward = forward
-    evoformer.accelerate(block)
-    with torch.autocast("cpu", BF16):
-        block(Z, MASK)
-    assert "transition" not in _usage.calls and "keeps more precision" in capsys.readouterr().err
-    block(Z, MASK)
-    assert _usage.calls["transition"] == 1
-
-
 def test_kernel_flags_count_for_nothing_and_unknown_arguments_for_all(block, capsys):
     evoformer.accelerate(randomise(block))
     block.attend(Z, MASK, 2, use_deepspeed_evo_attention=True)
@@ -150,13 +239,6 @@ def test_kernel_flags_count_for_nothing_and_unknown_arguments_for_all(block, cap
     torch.testing.assert_close(2 * once, twice, rtol=1e-4, atol=1e-4)
     assert _usage.calls == {"triangle_self_attention": 1, "triangle_multiplicative_update": 1}
     assert "it was given doubled" in capsys.readouterr().err
-
-
-def test_a_version_with_other_arguments_runs_as_it_did(block, capsys):
-    type(block.attend.mha).forward = lambda self, q_x, k_x, v_x: q_x + k_x + v_x
-    assert list(evoformer.accelerate(block).left) == ["attend", "attend.mha"]
-    assert torch.equal(block.attend.mha(Z, Z, -Z), Z)
-    assert "left openfold's Attention alone: it was given v_x" in capsys.readouterr().err
 
 
 def test_the_convention_for_updates_in_place(block):
@@ -179,7 +261,14 @@ def test_calls_that_we_do_not_take_go_to_the_model(block):
 def test_a_width_past_the_limits(block):
     report = evoformer.accelerate(type(block)(12))
     assert report.replaced == ("attend.mha",)
-    assert "multiply and 2 more: C, the last axis of x, is 12" in str(report)
+    assert "multiply and 1 more: C, the last axis of x, is 12" in str(report)
+
+
+def test_a_transition_past_the_limits_is_left_without_a_word(block, capsys):
+    wide = type(block.transition)(768)
+    assert "C, the last axis of x, is 768" in evoformer.accelerate(wide).left[""]
+    wide(normal((2, 768)))
+    assert not (_usage.calls or _usage.left_alone or capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -6,6 +6,7 @@ only if it compiles, here and now, to the function that is running.
 
 import ast
 import contextlib
+import functools
 import warnings
 from collections.abc import Hashable, Iterator
 from types import CodeType, FunctionType
@@ -33,7 +34,8 @@ class _File:
             tree = ast.parse(content, name)
             module = compile(tree, name, "exec", dont_inherit=True)
         self._codes = list(_codes_in(module))
-        self._functions = [node for node in ast.walk(tree) if isinstance(node, _Function)]
+        self._tree = tree
+        self._definitions: dict[CodeType, Definition | None] = {}
         self._branches = {
             name: statement
             for statement in tree.body
@@ -44,20 +46,26 @@ class _File:
     def definition(self, live: CodeType) -> Definition | None:
         namesakes = (code for code in self._codes if code.co_name == live.co_name)
         code = next((code for code in namesakes if _essence(code) == _essence(live)), None)
-        nodes = [node for node in self._functions if code and _is_source_of(node, code)]
+        if code is not None and code not in self._definitions:
+            self._definitions[code] = self._define(code)
+        return code and self._definitions[code]
+
+    def _define(self, code: CodeType) -> Definition | None:
+        around = _nodes_around(self._tree, code.co_firstlineno)
+        nodes = [n for n in around if isinstance(n, _Function) and _is_source_of(n, code)]
         if len(nodes) != 1:
             return None
         node, body = nodes[0], _body(nodes[0])
         outer_names = sorted(set(_outer_names(body, _locals_of(node))))
         words = [_word(inner) for statement in body for inner in _walk(statement)]
         branches = {n[0]: self._branches[n[0]] for n in outer_names if n[0] in self._branches}
-        kinds = live.co_posonlyargcount, live.co_argcount, live.co_kwonlyargcount
+        kinds = code.co_posonlyargcount, code.co_argcount, code.co_kwonlyargcount
         extras = bool(node.args.vararg), bool(node.args.kwarg)
         return Definition(
             f"{_parameters(node)}{kinds}{extras}{_text(body)}",
             tuple(outer_names),
             frozenset(filter(str.isidentifier, words)),
-            {name: _text(statement) for name, statement in branches.items()},
+            {name: _branch_text(statement) for name, statement in branches.items()},
         )
 
 
@@ -92,15 +100,30 @@ def _essence(value: object) -> Hashable:
     if isinstance(value, CodeType):
         names = value.co_names, value.co_varnames, value.co_freevars, value.co_cellvars
         steps = value.co_code, getattr(value, "co_exceptiontable", None)
-        return names, steps, value.co_flags, tuple(map(_essence, value.co_consts))
+        form = value.co_flags, value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount
+        return names, steps, form, tuple(map(_essence, value.co_consts))
     return frozenset(map(repr, value)) if isinstance(value, frozenset) else repr(value)
 
 
+def _nodes_around(parent: ast.AST, line: int) -> Iterator[ast.AST]:
+    for node in ast.iter_child_nodes(parent):
+        if _first_line(node) <= line <= getattr(node, "end_lineno", line):
+            yield node
+            yield from _nodes_around(node, line)
+
+
+def _first_line(node: ast.AST) -> int:
+    return getattr([*getattr(node, "decorator_list", ()), node][0], "lineno", 0)
+
+
+@functools.cache
+def _branch_text(statement: ast.stmt) -> str:
+    return _text(statement)
+
+
 def _is_source_of(node: _Function, code: CodeType) -> bool:
-    if isinstance(node, ast.Lambda):
-        return code.co_name == "<lambda>" and node.lineno == code.co_firstlineno
-    first_line = (node.decorator_list[0] if node.decorator_list else node).lineno
-    return node.name == code.co_name and first_line == code.co_firstlineno
+    name = getattr(node, "name", "<lambda>")
+    return name == code.co_name and _first_line(node) == code.co_firstlineno
 
 
 def _text(node: object) -> str:

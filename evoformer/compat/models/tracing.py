@@ -1,9 +1,11 @@
 """Makes a compiled model notice a change to a layer.
 
-Dynamo checks again, on each call, only what it saw being read, and it does not see a verdict being
-reached. So all that the verdict rests on is read once more while it traces.
+Dynamo checks again, on each call, only what it saw a branch depend on, and it does not see a
+verdict being reached. So all that the verdict rests on is read once more while it traces.
 """
 
+import functools
+import inspect
 from typing import Any
 
 from torch import nn
@@ -13,8 +15,10 @@ from evoformer.compat.models import structure
 from evoformer.compat.models.structure import Part
 from evoformer.compat.models.watch import Watch
 
-# For each part: its path, its settings, the names that it must not gain, and its code's watch.
-Outline = tuple[tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...], str], ...]
+_Names = tuple[str, ...]
+# The name of the watch on all the code, and for each part its path, settings, methods and
+# kinds of hook. Dynamo takes only constants from a function that it does not trace.
+Outline = tuple[str, tuple[tuple[_Names, _Names, _Names, _Names], ...]]
 
 
 class _Watches:
@@ -25,48 +29,53 @@ _watches = _Watches()
 
 
 def outline(parts: list[Part]) -> Outline:
-    """In constants, which is all that Dynamo takes from a function that it does not trace."""
-    found = []
-    for part in parts:
-        module, name = part.module, f"code_{id(part.code.watch)}"
-        setattr(_watches, name, part.code.watch)
-        settings = [n for n, kind in part.holds.items() if kind == structure.SETTING]
-        settings += ["training", *getattr(type(module), "__constants__", ())]
-        methods = [n for n in part.code.names if callable(getattr(type(module), n, None))]
-        methods = [n for n in methods if not hasattr(nn.Module, n)] + ["forward"] * bool(part.path)
-        path = tuple(part.path.split(".")) if part.path else ()
-        found.append((path, tuple(n for n in settings if n in vars(module)), tuple(methods), name))
-    return tuple(found)
+    return _joined(frozenset(part.code.watch for part in parts)), tuple(map(_outline_of, parts))
 
 
-def read_again(layer: nn.Module, parts: Outline) -> None:
-    for name in structure.HOOKS:
-        _read(len(getattr(torch_module, f"_global{name}")))
-    watches = {}
-    for path, settings, methods, watch in parts:
+def read_again(layer: nn.Module, outline: Outline) -> int:
+    """The count means nothing. It is in one function, since Dynamo takes long over each call."""
+    watch, count = getattr(_watches, outline[0]), 0
+    for path, settings, methods, hooks in outline[1]:
         module: Any = layer
         for name in path:
             module = module._modules[name]
-        state, watches[watch] = module.__dict__, None
+        state = module.__dict__
         for name in settings:
-            _read(state[name] == state[name])
+            count += 1 if state[name] == state[name] else 0
         for name in methods:
-            _read(name in state)
-        for name in structure.MEMBERS + (structure.HOOKS if path else ()):
-            _read(len(state[name]))
-        if path:
-            _read(type(module).forward.__code__ is None)
-    for watch in watches:
-        _read_code_again(getattr(_watches, watch))
-
-
-def _read_code_again(watch: Watch) -> None:
+            count += 1 if getattr(module, name).__code__ else 0
+        for name in hooks:
+            count += 1 if len(state[name]) else 0
     for space, key, value in zip(*watch.entries):  # noqa: B905
-        _read(space[key] is value)
+        count += 1 if space[key] is value else 0
+    for space, key in zip(*watch.absences):  # noqa: B905
+        count += 1 if key in space else 0
     for container in watch.sizes[0]:
-        _read(len(container))
+        count += 1 if len(container) else 0
+    for name in structure.HOOKS:
+        count += 1 if len(getattr(torch_module, f"_global{name}")) else 0
+    return count
 
 
-def _read(value: object) -> bool:
-    """Dynamo looks at a value only once something depends on it."""
-    return True if value else False  # noqa: SIM210
+@functools.cache
+def _joined(watches: frozenset[Watch]) -> str:
+    whole = Watch()
+    for watch in watches:
+        whole.include(watch)
+    setattr(_watches, name := f"code_{id(whole)}", whole)
+    return name
+
+
+def _outline_of(part: Part) -> tuple[_Names, _Names, _Names, _Names]:
+    kind, state = type(part.module), vars(part.module)
+    settings = [name for name, held in part.holds.items() if held == structure.SETTING]
+    settings += ["training", *getattr(kind, "__constants__", ())]
+    names = [name for name in sorted(part.code.names) if not hasattr(nn.Module, name)]
+    names += ["forward"] if part.path else []
+    methods = [n for n in names if n not in state and inspect.isfunction(getattr(kind, n, None))]
+    return (
+        tuple(part.path.split(".")) if part.path else (),
+        tuple(name for name in settings if name in state),
+        tuple(methods),
+        structure.HOOKS if part.path else (),
+    )
