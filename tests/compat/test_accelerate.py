@@ -214,8 +214,10 @@ def test_flash_mask_counts_only_under_use_flash(block, capsys):
     assert _usage.calls == {"attention": 1} and not capsys.readouterr().err
 
 
+@pytest.mark.skipif(torch.__version__ < "2.4", reason="needs float16 on the CPU")
 def test_calls_in_which_the_model_keeps_more_precision_go_to_it(block):
     evoformer.accelerate(block)
+    block.transition.layer_norm.half()
     with torch.autocast("cpu", BF16):
         assert block.transition(Z.to(F16)).dtype == BF16
     assert not _usage.calls

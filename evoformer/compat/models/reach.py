@@ -20,6 +20,8 @@ from evoformer.compat.models.watch import Watch
 _IMPLIED = ("__call__", "_wrapped_call_impl", "_call_impl", "__getattr__", "__getattribute__")
 # These wrap a function only to say how it is compiled.
 _COMPILER = ("torch._dynamo.", "torch._compile")
+# Programs patch these to silence them, which changes no result.
+_VOICES = ("warnings", "logging")
 
 # Each of our forwards: the class that it is on, and what it hides there, unless that is inherited.
 wrappers: dict[object, tuple[type, object]] = {}
@@ -139,7 +141,10 @@ class _Reader:
             elif name in definition.optional:
                 found = definition.optional[name]
             elif name in function.__globals__:
-                found = self._follow(self.watch.entry(function.__globals__, name), attributes)
+                value = self.watch.entry(function.__globals__, name)
+                # A program may put a stand-in in sys.modules for a library that it lacks.
+                is_stand_in = not isinstance(value, ModuleType) and value is sys.modules.get(name, sys)
+                found = name if is_stand_in else self._follow(value, attributes)
             else:
                 self.watch.absence(function.__globals__, name)
                 found = "built in"
@@ -161,7 +166,7 @@ class _Reader:
     def _patches(self, module: ModuleType, attributes: list[str]) -> str:
         """Nothing, if the name in a library is as that library made it."""
         name, *rest = attributes
-        if name not in vars(module):
+        if name not in vars(module) or module.__name__ in _VOICES:
             return ""
         value = self.watch.entry(vars(module), name)
         if isinstance(value, ModuleType):

@@ -16,9 +16,11 @@ from evoformer.compat.models.structure import Part
 from evoformer.compat.models.watch import Watch
 
 _Names = tuple[str, ...]
-# The name of the watch on all the code, and for each part its path, settings, methods and
-# kinds of hook. Dynamo takes only constants from a function that it does not trace.
-Outline = tuple[str, tuple[tuple[_Names, _Names, _Names, _Names], ...]]
+# A part's path, settings, weights, methods, and dictionaries of hooks and children.
+_PartOutline = tuple[_Names, _Names, _Names, _Names, _Names]
+# With the name of the watch on all the code. Dynamo takes only constants from a function that it
+# does not trace.
+Outline = tuple[str, tuple[_PartOutline, ...]]
 
 
 class _Watches:
@@ -35,16 +37,18 @@ def outline(parts: list[Part]) -> Outline:
 def read_again(layer: nn.Module, outline: Outline) -> int:
     """The count means nothing. It is in one function, since Dynamo takes long over each call."""
     watch, count = getattr(_watches, outline[0]), 0
-    for path, settings, methods, hooks in outline[1]:
+    for path, settings, weights, methods, dictionaries in outline[1]:
         module: Any = layer
         for name in path:
             module = module._modules[name]
         state = module.__dict__
         for name in settings:
             count += 1 if state[name] == state[name] else 0
+        for name in weights:
+            count += 1 if module._parameters[name] is None else 0
         for name in methods:
             count += 1 if getattr(module, name).__code__ else 0
-        for name in hooks:
+        for name in dictionaries:
             count += 1 if len(state[name]) else 0
     for space, key, value in zip(*watch.entries):  # noqa: B905
         count += 1 if space[key] is value else 0
@@ -66,7 +70,7 @@ def _joined(watches: frozenset[Watch]) -> str:
     return name
 
 
-def _outline_of(part: Part) -> tuple[_Names, _Names, _Names, _Names]:
+def _outline_of(part: Part) -> _PartOutline:
     kind, state = type(part.module), vars(part.module)
     settings = [name for name, held in part.holds.items() if held == structure.SETTING]
     settings += ["training", *getattr(kind, "__constants__", ())]
@@ -76,6 +80,7 @@ def _outline_of(part: Part) -> tuple[_Names, _Names, _Names, _Names]:
     return (
         tuple(part.path.split(".")) if part.path else (),
         tuple(name for name in settings if name in state),
+        tuple(part.module._parameters),
         tuple(methods),
-        structure.HOOKS if part.path else (),
+        ("_modules", *structure.HOOKS) if part.path else (),
     )

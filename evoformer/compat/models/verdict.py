@@ -41,10 +41,11 @@ def probes_forks() -> bool:
 
 def judge(parts: list[Part], replacement: Replacement, sources: tuple[str, ...]) -> Verdict:
     layer, may_probe = parts[0], probes_forks()
-    kind = type(layer.module)
+    kind, subclass = type(layer.module), None
     if kind.__module__ != replacement.module or kind.__name__ not in replacement.classes:
-        reason = f"it is a subclass of {replacement.classes[0]} that we do not know"
-        return Verdict(refusal=Refusal(reason, "Wrap the layer instead to have it served"))
+        subclass = f"{kind.__name__} is a subclass of {replacement.classes[0]} that we do not know"
+    if subclass and replacement.is_block:
+        return Verdict(refusal=Refusal(subclass))
     if any(row.code == layer.code.digest and not row.is_served for row in _rows(layer)):
         return Verdict(refusal=Refusal("this version of it computes something else than ours"))
 
@@ -54,7 +55,7 @@ def judge(parts: list[Part], replacement: Replacement, sources: tuple[str, ...])
             cure = None if replacement.is_block else _UNWRAP
             return Verdict(refusal=Refusal(wrapped, cure, _UNWRAP))
         forward, parts = replacement.around, parts[:1]
-    unknown = next(filter(None, (_unknown(part, bool(wrapped)) for part in parts)), None)
+    unknown = subclass or next(filter(None, (_unknown(part, bool(wrapped)) for part in parts)), None)
     if unknown and (wrapped or not may_probe):
         return Verdict(refusal=Refusal(unknown, None if may_probe else _TRY_THE_PROBE))
     if not wrapped and (refusal := unserved_setting(parts, replacement)):
