@@ -1,4 +1,4 @@
-"""Adds the version of a model that is on the path to the table of known code. See ci/add-version."""
+"""Adds the model that is on the path to the table of known code. See ci/add-version."""
 
 import argparse
 import json
@@ -22,7 +22,9 @@ def guarded(models):
 def rows_of(guard, layer):
     """The layer's own, and then its parts'."""
     return [
-        known.Row(known.name_of(type(p.module)), p.code.digest, True, [], dict(sorted(p.holds.items())))
+        known.Row(
+            known.name_of(type(p.module)), p.code.digest, True, [], dict(sorted(p.holds.items()))
+        )
         for p in guard.parts_of(layer)
     ]
 

@@ -1,7 +1,6 @@
 """Each model's block with our layers, against the same block on its own PyTorch path."""
 
 import copy
-import importlib
 import itertools
 from functools import partial
 from types import SimpleNamespace
@@ -14,6 +13,7 @@ import evoformer
 from benchmarks.client_layer import randomise
 from evoformer import _usage
 from evoformer.compat.models import fused, outer_product
+from tests.clients import add_version, specimens, trial
 from tests.clients.compare import assert_as_accurate, each_precision, results_of
 from tests.clients.loading import load_module
 from tests.ops.common import F32, normal
@@ -236,18 +236,39 @@ def test_a_block_with_an_altered_layer_keeps_that_layer(fast_site, capsys):
     torch.testing.assert_close(
         ours(*inputs, **options), theirs(*inputs, **options), rtol=1e-3, atol=1e-3
     )
-    assert "left boltz's Transition alone: its own forward gives another" in capsys.readouterr().err
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "boltz's Transition holds silu, a ReLU" in line and "EVOFORMER_FORKS=probe" in line
 
 
-def test_rf3_runs_in_float32_once_it_has_found_the_stand_in(monkeypatch):
-    from evoformer.compat import specs
+@pytest.mark.parametrize("model", ["boltz", "boltzgen", "protenix", "openfold3", "rf3", "esmfold"])
+def test_attention_is_served_between_hooked_projections(fast_site, monkeypatch, model):
+    monkeypatch.setattr(_usage, "calls", type(_usage.calls)(int))
+    masks = SimpleNamespace(single=fast_site.padding(2), pair=fast_site.pair_padding(2))
+    theirs, streams, options, calls = MODELS[model](masks)
+    theirs = off_the_kinks(randomise(theirs)).to(fast_site.device).eval()
+    for module in theirs.modules():
+        if isinstance(module, nn.Linear | nn.LayerNorm):
+            module.register_forward_hook(lambda _, __, out: 0.9 * out)
+    ours = copy.deepcopy(theirs)
+    evoformer.accelerate(ours)
+    shapes = {"single": (*masks.single.shape, SINGLE), "pair": (*masks.pair.shape, PAIR)}
+    inputs = [normal(shapes[name], seed=i).to(fast_site.device) for i, name in enumerate(streams)]
+    got, truth = (results_of(block, inputs, options, F32, None) for block in (ours, theirs))
+    assert _usage.calls == {"attention": 2 + calls.get("attention", 0)}
+    assert_as_accurate(got, truth, None)
 
-    if specs.real("cuequivariance_torch"):
-        pytest.skip("with cuEquivariance itself, RF3 insists on bfloat16")
-    module = importlib.import_module("rf3.model.layers.attention")
-    block, z = randomise(rf3(None)[0]), normal((1, 6, 6, PAIR))
-    expected = block(z)
-    monkeypatch.setattr(module, "SHOULD_USE_CUEQUIVARIANCE", True)
-    for layer in block:
-        layer.use_cuequivariance = True
-    assert torch.equal(block(z), expected)
+
+@pytest.mark.parametrize(
+    "package", ["boltz", "protenix", "openfold3", "rc-foundry", "transformers"]
+)
+def test_no_known_layer_keeps_more_precision_than_we_do(fast_site, package):
+    """Nothing checks this as a model runs, and autocast has other rules on a GPU."""
+    layers = {type(layer): (g, layer) for g, layer in add_version.guarded(specimens.of(package))}
+    device = torch.device(fast_site.device)
+    faults = [
+        f"{kind.__name__}: {fault}"
+        for kind, (guard, layer) in layers.items()
+        if kind.__name__ in guard.replacement.classes
+        for fault in trial.precision_faults(guard, layer, device)
+    ]
+    assert layers and not faults, "\n".join(faults)

@@ -70,5 +70,4 @@ def test_a_whole_prediction(tmp_path, model, limit):
     line = json.loads((ours / "log").read_text())
     assert line["model"] == model and line["calls"].keys() >= LAYERS
     assert said.splitlines()[-1].startswith("evoformer: served ")
-    # Only for a width that the kernels do not take.
-    assert all("multiple of 8" in line for line in said.splitlines() if "evoformer: left" in line)
+    assert "evoformer: left" not in said

@@ -64,7 +64,9 @@ def faults(guard, layer):
             compare = probe.difference_in_predicting if is_for_predicting else probe.difference
             if fault := compare(guard.run_ours):
                 yield f"{fault}, with {options} and training={is_training}"
-    if fault := _probe(guard, layer.eval(), Setting(), 131).difference_in_predicting(guard.run_ours):
+    if fault := _probe(guard, layer.eval(), Setting(), 131).difference_in_predicting(
+        guard.run_ours
+    ):
         yield f"{fault}, at 131 tokens"
     yield from precision_faults(guard, layer, torch.device("cpu"))
 

@@ -156,6 +156,8 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         sys.path.insert(0, str(write(Path(folder), FILES | {"openfold/__init__.py": ""})))
         rows = []
-        faults = add_version.add([importlib.import_module("openfold.model.block").Block()], "", rows)
+        faults = add_version.add(
+            [importlib.import_module("openfold.model.block").Block()], "", rows
+        )
         assert not faults, faults
         add_version.save([row._replace(releases=[]) for row in rows], ROWS)

@@ -14,7 +14,7 @@ from torch.nn import functional
 import evoformer
 from benchmarks.client_layer import randomise
 from evoformer import _usage
-from evoformer.compat.models import probe
+from evoformer.compat.models import probe, verdict
 from evoformer.errors import EvoformerError
 from tests.compat.small_models import MASK, ONE_OF_EACH, Z, block, fork  # noqa: F401
 from tests.ops.common import BF16, normal
@@ -39,7 +39,10 @@ FORKS = {
     "in a function that it calls": ("logits * scale,", "logits.clamp(max=30) * scale,"),
     "in a default": ("scale=1)", "scale=1.00001)"),
     "in a part": ("precision = None", "forward = lambda self, x: nn.Linear.forward(self, x * 1)"),
-    "by a decorator": ("    def combine", "    @torch.autocast('cpu', enabled=False)\n    def combine"),
+    "by a decorator": (
+        "    def combine",
+        "    @torch.autocast('cpu', enabled=False)\n    def combine",
+    ),
 }
 
 
@@ -110,7 +113,9 @@ def _doubled(owner, name):
 def _knock_out_a_head(block, _):
     heads = block.attend.mha
     keep = torch.arange(2)[:, None]
-    heads._wrap_up = types.MethodType(lambda self, o, x: type(self)._wrap_up(self, o * keep, x), heads)
+    heads._wrap_up = types.MethodType(
+        lambda self, o, x: type(self)._wrap_up(self, o * keep, x), heads
+    )
 
 
 def _other_code(_, monkeypatch):
@@ -134,7 +139,9 @@ CHANGES = {
     "an inherited forward": _doubled(lambda _: nn.Linear, "forward"),
     "a forward on an instance": _doubled(lambda block: block.transition.linear_1, "forward"),
     "a function": _doubled(lambda _: primitives(), "softmax"),
-    "one of torch's for another": lambda _, patch: patch.setattr(functional, "relu", functional.elu),
+    "one of torch's for another": lambda _, patch: patch.setattr(
+        functional, "relu", functional.elu
+    ),
     "a constant": lambda _, patch: patch.setattr(primitives(), "LAST", -2),
     "a bound method": _knock_out_a_head,
     "a child": lambda block, _: setattr(block.transition, "relu", nn.SiLU()),
@@ -320,6 +327,18 @@ def test_a_list_that_a_layer_fills_holds_only_what_the_program_gave_it(fork, for
     assert [id(z) for z in layer.seen] == [id(Z)] * 2
 
 
+def test_a_fork_that_counts_its_calls_is_not_judged_on_each(fork, monkeypatch):
+    layer, verdicts = fork(DOUBLING, "self.calls += 1")().multiply, []
+    layer.calls = 0
+    evoformer.accelerate(layer)
+    monkeypatch.setattr(
+        verdict, "judge", lambda *a, own=verdict.judge: verdicts.append(a) or own(*a)
+    )
+    for _ in range(100):
+        layer(Z)
+    assert layer.calls == 100 and len(verdicts) < 20
+
+
 def test_the_probe_takes_one_thread_and_gives_the_rest_back(probing):
     block = probing(DOUBLING, "THREADS.add(torch.get_num_threads())", "\nclass TriangleMul",
                     "\nTHREADS = set()\nclass TriangleMul")()  # fmt: skip
@@ -330,7 +349,7 @@ def test_the_probe_takes_one_thread_and_gives_the_rest_back(probing):
         assert torch.get_num_threads() == 3
     finally:
         torch.set_num_threads(before)
-    assert sys.modules[type(block.multiply).__module__].THREADS == {1}
+    assert {1} == sys.modules[type(block.multiply).__module__].THREADS
 
 
 def test_the_probe_serves_a_call_that_the_forks_own_code_cannot_make(probing):
@@ -347,7 +366,9 @@ def test_the_probe_serves_a_call_that_the_forks_own_code_cannot_make(probing):
 
 def test_the_probe_leaves_a_fork_where_it_keeps_float32_under_autocast(probing, capsys):
     wide = "    @autocast('cpu', enabled=False)\n    def forward(self, z, mask: "
-    block = probing("    def forward(self, z, mask: ", wide, "Tensor, nn,", "Tensor, autocast, nn,")()
+    block = probing(
+        "    def forward(self, z, mask: ", wide, "Tensor, nn,", "Tensor, autocast, nn,"
+    )()
     evoformer.accelerate(block)
     with torch.autocast("cpu", BF16):
         block.transition(Z)
@@ -378,5 +399,5 @@ def test_a_version_with_other_arguments_runs_as_it_did(block, forks, monkeypatch
 
 def test_a_misspelt_value(block, monkeypatch):
     monkeypatch.setenv("EVOFORMER_FORKS", "prob")
-    with pytest.raises(EvoformerError, match="EVOFORMER_FORKS is 'prob'. Set it to probe"):
+    with pytest.raises(EvoformerError, match=r"EVOFORMER_FORKS is 'prob'\. Set it to probe"):
         evoformer.accelerate(block)

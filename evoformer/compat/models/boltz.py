@@ -83,33 +83,33 @@ def _single_track(block: Any, s: Tensor, z: Tensor, mask: Tensor, **flags: bool)
 
 
 def _attend(
-    layer: Any, s: Tensor, z: Tensor, mask: Tensor, k_in: Tensor, multiplicity: int = 1
-) -> Tensor:
-    if not (isinstance(layer.proj_z, nn.Sequential) and fused.is_worth_a_norm(z)):
-        return _attend_around(layer, s, z, mask, k_in, multiplicity)
-    norm, project, rearrange = layer.proj_z
-    bias = rearrange(project(fused.layer_norm(norm, z)))
-    return _attend_with(layer, s, bias, mask, k_in, multiplicity)
-
-
-def _attend_around(
-    layer: Any, s: Tensor, z: Tensor, mask: Tensor, k_in: Tensor, multiplicity: int = 1
-) -> Tensor:
-    return _attend_with(layer, s, layer.proj_z(z), mask, k_in, multiplicity)
-
-
-def _attend_with(
-    layer: Any, s: Tensor, bias: Tensor, mask: Tensor, k_in: Tensor, multiplicity: int
+    layer: Any,
+    s: Tensor,
+    z: Tensor,
+    mask: Tensor,
+    k_in: Tensor,
+    multiplicity: int = 1,
+    *,
+    calls_every_child: bool = False,
 ) -> Tensor:
     """The samples of one complex become rows, which share its bias with no copy."""
     q, k, v = [
         fused.by_head(linear, x, layer.num_heads).unflatten(0, (-1, multiplicity))
         for linear, x in ((layer.proj_q, s), (layer.proj_k, k_in), (layer.proj_v, k_in))
     ]
+    proj_z = layer.proj_z
+    if isinstance(proj_z, nn.Sequential) and fused.is_worth_a_norm(z) and not calls_every_child:
+        bias = proj_z[2](proj_z[1](fused.layer_norm(proj_z[0], z)))
+    else:
+        bias = proj_z(z)
     additive = ((mask.float() - 1) * layer.inf).reshape(-1, multiplicity, 1, 1, mask.shape[-1])
     attended = fused.attend(q, k, v, [additive, bias.unsqueeze(1)], layer.head_dim, in_float32=True)
     out: Tensor = layer.proj_o(attended.reshape(s.shape) * layer.proj_g(s).sigmoid())
     return out
+
+
+def _attend_around(layer: Any, s: Tensor, **rest: Any) -> Tensor:
+    return _attend(layer, s, **rest, calls_every_child=True)
 
 
 def _check_attention(layer: Any) -> None:

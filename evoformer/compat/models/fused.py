@@ -104,7 +104,12 @@ def layer_norm(norm: Any, x: Tensor) -> Tensor:
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, biases: Sequence[Tensor | None], width: int, in_float32: bool = False
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    biases: Sequence[Tensor | None],
+    width: int,
+    in_float32: bool = False,
 ) -> Tensor:
     """For [*, L, H, D] and up to two biases, the mask first, which broadcast to [*, H, Lq, Lk].
 

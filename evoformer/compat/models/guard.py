@@ -36,6 +36,7 @@ IGNORED = frozenset(
 )
 _REQUIRED = inspect.Parameter.empty
 _MOST_PROBES = 1024
+_PATIENCE, _PAUSE = 16, 256  # in verdicts, and in calls
 # Earlier versions of Dynamo cannot hand a module to a function that runs as it traces.
 _JUDGES_WHILE_TRACING = torch.__version__ >= "2.13.0a0"
 
@@ -50,6 +51,14 @@ class _Finding:
         self.verdict, self.snapshot = found, structure.Snapshot(parts)
         self.fingerprint = structure.fingerprint(parts) if found.needs_probe else None
         self.probed: dict[Hashable, str | None] = {}
+        self.refusals = 0  # in a row
+
+    def stands_for(self, layer: nn.Module) -> bool:
+        """A layer that is refused, and changes on every call, is judged only now and then."""
+        if self.refusals > _PATIENCE and self.refusals % _PAUSE:
+            self.refusals += 1
+            return True
+        return self.snapshot.matches(layer)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return tuple, ()  # a copy is judged afresh, and a pickle opens without us
@@ -76,13 +85,11 @@ class Guard:
         _guards.append(self)
 
         def forward(layer: Any, *positional: Any, **named: Any) -> Any:
-            if self.is_for_all or getattr(layer, self._mark, False):
-                call = self._accepted(layer, positional, named)
-                if call is not None:
-                    return call[0](layer, call[1], **call[2])
+            if (call := self._accepted(layer, positional, named)) is not None:
+                ours, first, arguments = call
+                return ours(layer, first, **arguments)
             return self._own_forward(layer)(layer, *positional, **named)
 
-        self._mark = MARK
         # TorchScript compiles the wrapped function's source, but looks in the wrapper's globals.
         names = getattr(own, "__globals__", {})
         wrapper = FunctionType(forward.__code__, names, closure=forward.__closure__)
@@ -111,12 +118,15 @@ class Guard:
 
     def _own_forward(self, layer: nn.Module) -> Any:
         """An inherited one is looked up each time, since its class may be patched."""
-        return self._hidden or super(self.owner, type(layer)).forward
+        kind: Any = type(layer)
+        return self._hidden or super(self.owner, kind).forward
 
     def _accepted(
         self, layer: Any, positional: tuple[Any, ...], named: dict[str, Any]
     ) -> tuple[Callable[..., Any], Any, dict[str, Any]] | None:
         """Our forward, its first argument and its others, if it is to run."""
+        if not (self.is_for_all or getattr(layer, MARK, False)):
+            return None
         is_compiling = routing.is_compiling()
         if is_compiling and not _JUDGES_WHILE_TRACING:
             return _say_too_old() if routing.HAS_CUSTOM_OPS else None
@@ -176,13 +186,17 @@ class Guard:
         return tuple(options), tuple(dtypes), x.device, precision.autocast_dtype(x)
 
     def _finding(self, layer: nn.Module) -> _Finding:
-        finding = layer.__dict__.get(self._slot)
-        if not (finding and finding.snapshot.matches(layer)):
-            vars(layer)[self._slot] = ()  # so that the snapshot counts it
-            parts = self.parts_of(layer)
-            finding = _Finding(parts, verdict.judge(parts, self.replacement, self.sources))
-            vars(layer)[self._slot] = finding
-        return finding  # type: ignore[no-any-return]
+        last: _Finding | None = layer.__dict__.get(self._slot)
+        if last and last.stands_for(layer):
+            return last
+        vars(layer)[self._slot] = None  # so that the snapshot counts it
+        finding = vars(layer)[self._slot] = self._judge(self.parts_of(layer))
+        if last and finding.verdict.refusal:
+            finding.refusals = last.refusals + 1
+        return finding
+
+    def _judge(self, parts: list[structure.Part]) -> _Finding:
+        return _Finding(parts, verdict.judge(parts, self.replacement, self.sources))
 
     def _choose(
         self, layer: nn.Module, finding: _Finding, stranger: str | None, setting: tuple[Any, ...]
@@ -225,8 +239,7 @@ def _judge_while_tracing(
     """Which forward to run: the model's, ours, or ours around the parts."""
     guard = _guards[number]
     parts = guard.parts_of(layer)
-    finding = _Finding(parts, verdict.judge(parts, guard.replacement, guard.sources))
-    forward = guard._choose(layer, finding, stranger, setting)
+    forward = guard._choose(layer, guard._judge(parts), stranger, setting)
     choices = None, guard.replacement.forward, guard.replacement.around
     return choices.index(forward), tracing.outline(parts)
 

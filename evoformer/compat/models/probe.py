@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_flatten, tree_map
 
 from evoformer import _usage
 from evoformer.compat.models import structure
-from evoformer.compat.models.twin import twin_of
 from evoformer.compat.models.replacement import Draw, Replacement
+from evoformer.compat.models.twin import twin_of
 
 # Relative L2 errors in float32. One ReLU that rounding flips moves a gradient by far more than an
 # output, and only a gradient that is cut or rerouted need be caught there.
@@ -60,7 +60,9 @@ class Probe:
 
     def difference(self, ours: Forward) -> str | None:
         """Why ours cannot stand in, if it cannot."""
-        return _tried(lambda: self._predicting(ours) or self._training(ours) or self._lowering(ours))
+        return _tried(
+            lambda: self._predicting(ours) or self._training(ours) or self._lowering(ours)
+        )
 
     def difference_in_predicting(self, ours: Forward) -> str | None:
         return _tried(lambda: self._predicting(ours))

@@ -20,6 +20,8 @@ from evoformer.compat.models.watch import Watch
 _IMPLIED = ("__call__", "_wrapped_call_impl", "_call_impl", "__getattr__", "__getattribute__")
 # These wrap a function only to say how it is compiled.
 _COMPILER = ("torch._dynamo.", "torch._compile")
+# EVOFORMER_REPLACE decides which of these a kernel comes from.
+_KERNELS = ("cuequivariance_torch", "evoformer")
 # Programs patch these to silence them, which changes no result.
 _VOICES = ("warnings", "logging")
 
@@ -133,7 +135,10 @@ class _Reader:
         if options := function.__kwdefaults__:
             self.watch.attribute(function, "__kwdefaults__")
             defaults += [self.watch.entry(options, name) for name in sorted(options)]
-        lines = [definition.text, *(str(d) if type(d) is bool else self._value(d) for d in defaults)]
+        lines = [
+            definition.text,
+            *(str(d) if type(d) is bool else self._value(d) for d in defaults),
+        ]
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         for name, *attributes in definition.outer_names:
             if name in cells:
@@ -143,7 +148,9 @@ class _Reader:
             elif name in function.__globals__:
                 value = self.watch.entry(function.__globals__, name)
                 # A program may put a stand-in in sys.modules for a library that it lacks.
-                is_stand_in = not isinstance(value, ModuleType) and value is sys.modules.get(name, sys)
+                is_stand_in = not isinstance(value, ModuleType) and value is sys.modules.get(
+                    name, sys
+                )
                 found = name if is_stand_in else self._follow(value, attributes)
             else:
                 self.watch.absence(function.__globals__, name)
@@ -177,6 +184,8 @@ class _Reader:
 
     def _foreign(self, value: Any) -> str:
         home, name = _home(value), getattr(value, "__name__", type(value).__name__)
+        if _package(home) in _KERNELS:
+            return "a kernel"
         inner = getattr(value, "__wrapped__", None)
         if inner is not None and home.startswith(_COMPILER):
             return self._value(inner)

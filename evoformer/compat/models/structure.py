@@ -42,7 +42,7 @@ def parts_of(
 
     def visit(path: str, module: nn.Module, forward: object) -> Iterator[Part]:
         state, prefix = vars(module), path and f"{path}."
-        holds = {name: _kind(name, value) for name, value in state_of(module).items()}
+        holds = {name: _kind(name, value) for name, value in _state_of(module).items()}
         holds |= {n: WEIGHT if n in WEIGHTS else "parameter" for n in module._parameters}
         holds |= dict.fromkeys(module._buffers, "buffer")
         holds |= {n: _child(prefix + n, child, called) for n, child in module._modules.items()}
@@ -56,14 +56,10 @@ def parts_of(
     return list(visit("", layer, forward))
 
 
-def state_of(module: nn.Module) -> dict[str, Any]:
-    """Its attributes, less torch's own and the flags that frameworks put on every module."""
-    constants = getattr(type(module), "__constants__", ())
-    return {
-        name: value
-        for name, value in _attributes(module).items()
-        if name not in ("training", *constants) and not _is_flag(name, value)
-    }
+def _state_of(module: nn.Module) -> dict[str, Any]:
+    """Its attributes, less those that torch gives it."""
+    torchs = "training", *getattr(type(module), "__constants__", ())
+    return {name: value for name, value in _attributes(module).items() if name not in torchs}
 
 
 def weights_of(module: nn.Module) -> Iterator[Tensor]:
@@ -165,10 +161,6 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
         for name, value in vars(module).items()
         if name == "training" or not (name in _TORCH_STATE or name.startswith(OUR_PREFIX))
     }
-
-
-def _is_flag(name: str, value: object) -> bool:
-    return name.startswith(("_is_", "_fsdp_")) and isinstance(value, bool)
 
 
 def _is_setting(value: object) -> bool:

@@ -16,7 +16,9 @@ from evoformer.errors import EvoformerError
 VARIABLE = "EVOFORMER_FORKS"
 
 _TRY_THE_PROBE = f"Set {VARIABLE}=probe to replace it anyway if it passes a small trial"
-_UNWRAP = "Until hooks and wrappers are merged or removed, only the attention between them is served"
+_UNWRAP = (
+    "Until hooks and wrappers are merged or removed, only the attention between them is served"
+)
 _PLAIN_TENSORS = (Tensor, nn.Parameter)
 
 
@@ -55,7 +57,9 @@ def judge(parts: list[Part], replacement: Replacement, sources: tuple[str, ...])
             cure = None if replacement.is_block else _UNWRAP
             return Verdict(refusal=Refusal(wrapped, cure, _UNWRAP))
         forward, parts = replacement.around, parts[:1]
-    unknown = subclass or next(filter(None, (_unknown(part, bool(wrapped)) for part in parts)), None)
+    unknown = subclass or next(
+        filter(None, (_unknown(part, bool(wrapped)) for part in parts)), None
+    )
     if unknown and (wrapped or not may_probe):
         return Verdict(refusal=Refusal(unknown, None if may_probe else _TRY_THE_PROBE))
     if not wrapped and (refusal := unserved_setting(parts, replacement)):
@@ -72,7 +76,9 @@ def unserved_setting(parts: list[Part], replacement: Replacement) -> Refusal | N
             replacement.check(parts[0].module)
     except PastLimits as error:
         is_said = error.is_pair_layer and not replacement.is_block
-        return Refusal(str(error), "docs/layers.md has the widths that are served" * is_said or None)
+        return Refusal(
+            str(error), "docs/layers.md has the widths that are served" * is_said or None
+        )
     except Unserved as error:
         cure = "Give it the value that the model ships with to have the layer served"
         return Refusal(str(error), None if replacement.is_block else cure)
@@ -97,12 +103,14 @@ def _wrapped_part(parts: list[Part], sources: tuple[str, ...]) -> str | None:
             return f"its {part.path} has a hook, or a forward of its own"
         for weight in structure.weights_of(part.module):
             if not (type(weight) in _PLAIN_TENSORS and weight.is_floating_point()):
-                return f"its {part.path or 'weight'} has a {type(weight).__name__} of {weight.dtype}"
+                return (
+                    f"its {part.path or 'weight'} has a {type(weight).__name__} of {weight.dtype}"
+                )
     return None
 
 
 def _unknown(part: Part, calls_every_child: bool) -> str | None:
-    kind = type(part.module)
+    kind, state = type(part.module), vars(part.module)
     name = f"{kind.__module__.partition('.')[0]}'s {kind.__name__}"
     rows = [row for row in _rows(part) if row.code == part.code.digest and row.is_served]
     if not rows:
@@ -112,8 +120,9 @@ def _unknown(part: Part, calls_every_child: bool) -> str | None:
         names = {n for n in {*row.holds, *part.holds} if row.holds.get(n) != part.holds.get(n)}
         if calls_every_child:
             names -= part.module._modules.keys() & row.holds.keys()
-        if part.is_intercepted:  # what the hook keeps here, the layer's code never reads
-            names = {n for n in names if n in row.holds or n in part.code.names - {"forward"}}
+        # Hooks keep their own state on a layer, and frameworks put flags on every module.
+        unread = names - row.holds.keys() - (part.code.names - {"forward"})
+        names -= {n for n in unread if part.is_intercepted or type(state.get(n)) is bool}
         return sorted(names)
 
     nearest = min(map(differences, rows), key=len)
