@@ -9,6 +9,8 @@ import sys
 from types import SimpleNamespace
 from unittest import mock
 
+from torch import nn
+
 SINGLE, PAIR = 32, 16
 
 
@@ -98,10 +100,19 @@ def openfold():
 
 
 def rf3():
-    for direction, is_start in ("outgoing", True), ("incoming", False):
-        yield find("rf3.model.layers.attention.TriangleMultiplication")(32, direction=direction)
-        yield find("rf3.model.layers.attention.TriangleAttention")(PAIR, 2, 8, start_node=is_start)
-    yield find("rf3.model.layers.layer_utils.Transition")(2, PAIR)
+    """To predict, it may swap its layer norms of 64 to 256 channels for a class of its own."""
+    layers, width = "rf3.model.layers", 64
+    swap = find(f"{layers}.inference_kernels.enable_exact_kernels")
+    for is_swapped in (False, True) if swap else (False,):
+        made = nn.ModuleList([find(f"{layers}.layer_utils.Transition")(1, width)])
+        for direction, is_start in ("outgoing", True), ("incoming", False):
+            made += [
+                find(f"{layers}.attention.TriangleMultiplication")(width, direction=direction),
+                find(f"{layers}.attention.TriangleAttention")(width, 2, 8, start_node=is_start),
+            ]
+        if is_swapped:
+            swap(made)
+        yield made
 
 
 def transformers():

@@ -224,6 +224,27 @@ def test_boltz_s_outer_product_mean_in_several_chunks(fast_site, monkeypatch, dt
     assert_as_accurate(got, truth, None if dtype == F32 else plain)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="compiled layers keep their own code")
+@pytest.mark.parametrize("model", ["boltz", "protenix", "openfold3"])
+def test_a_compiled_block_is_one_graph_and_sees_a_later_hook(monkeypatch, model):
+    monkeypatch.setattr(_usage, "calls", type(_usage.calls)(int))
+    masks = SimpleNamespace(single=torch.ones(1, 9), pair=torch.ones(1, 9, 9))
+    theirs, _, options, calls = MODELS[model](masks)
+    ours = copy.deepcopy(randomise(theirs).eval())
+    evoformer.accelerate(ours)
+    compiled = torch.compile(ours, backend="eager", fullgraph=True)
+    inputs = normal((1, 9, SINGLE)), normal((1, 9, 9, PAIR))
+    with torch.no_grad():
+        compiled(*inputs, **options)
+        assert _usage.calls == calls
+        for name, module in (*theirs.named_modules(), *ours.named_modules()):
+            if name.endswith("tri_att_end.mha.linear_v"):
+                module.register_forward_hook(lambda _, __, out: -out)
+        found, expected = compiled(*inputs, **options), theirs(*inputs, **options)
+    torch.compiler.reset()
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+
+
 def test_a_block_with_an_altered_layer_keeps_that_layer(fast_site, capsys):
     masks = SimpleNamespace(single=fast_site.padding(1), pair=fast_site.pair_padding(1))
     theirs, _, options, _ = boltz(masks, v2=True)

@@ -118,8 +118,7 @@ class Guard:
 
     def _own_forward(self, layer: nn.Module) -> Any:
         """An inherited one is looked up each time, since its class may be patched."""
-        kind: Any = type(layer)
-        return self._hidden or super(self.owner, kind).forward
+        return self._hidden or super(self.owner, type(layer)).forward  # type: ignore[misc]
 
     def _accepted(
         self, layer: Any, positional: tuple[Any, ...], named: dict[str, Any]
@@ -181,8 +180,10 @@ class Guard:
         for name, value in {self.first: first, **arguments}.items():
             if isinstance(value, Tensor):
                 dtypes.append((name, value.dtype))
-            elif value is None or isinstance(value, (bool, str)):
-                options.append((name, value))
+            elif value is None:
+                options.append((name, None))
+            elif isinstance(value, bool):  # Dynamo makes it a constant only at a branch
+                options.append((name, True) if value else (name, False))
         return tuple(options), tuple(dtypes), x.device, precision.autocast_dtype(x)
 
     def _finding(self, layer: nn.Module) -> _Finding:
@@ -206,7 +207,7 @@ class Guard:
             reason = f"it was given {stranger}, which we do not know"
             refusal = Refusal(reason, "Leave that at its default to have the layer served")
         elif refusal is None and not setting:
-            refusal = Refusal("it lacks an argument or an attribute that we know it by")
+            refusal = Refusal("it lacks an argument or an attribute that we know it by", "")
         elif refusal is None:
             refusal = self._refusal(layer, finding, Setting(*setting))
         if refusal is None:

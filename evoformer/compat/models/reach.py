@@ -83,7 +83,8 @@ class _Reader:
     def _members(self, name: str) -> Iterator[str]:
         """What the name may mean after `self.`, `super().` or a tensor."""
         for kind, value in definitions((*self._kind.__mro__, torch.Tensor), name, self.watch):
-            if self._is_own(kind.__module__) or self._is_patch(value, kind.__module__):
+            counts = self._is_own(kind.__module__) or name == "forward"
+            if counts or self._is_patch(value, kind.__module__):
                 yield f"{name}: {self._value(value)}"
 
     def _value(self, value: Any) -> str:

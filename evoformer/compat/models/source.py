@@ -78,7 +78,7 @@ def definition(function: FunctionType) -> Definition | None:
     if code.co_filename in _files and (found := _files[code.co_filename].definition(code)):
         return found
     with contextlib.suppress(AttributeError, KeyError, OSError, SyntaxError, ValueError):
-        content = function.__globals__["__loader__"].get_data(code.co_filename)
+        content = function.__globals__["__spec__"].loader.get_data(code.co_filename)
         _files[code.co_filename] = _File(content, code.co_filename)
         return _files[code.co_filename].definition(code)
     return None

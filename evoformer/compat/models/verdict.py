@@ -24,7 +24,8 @@ _PLAIN_TENSORS = (Tensor, nn.Parameter)
 
 class Refusal(NamedTuple):
     reason: str
-    cure: str | None = None  # where a user can do nothing, nothing is said
+    # With None, nothing is said, since a user could do nothing. With "", the reason is enough.
+    cure: str | None = None
     topic: str | None = None  # one line is said for each. By default it is the reason
 
 
@@ -34,7 +35,7 @@ class Verdict(NamedTuple):
     needs_probe: bool = False  # for each kind of call
 
 
-def probes_forks() -> bool:
+def _probes_forks() -> bool:
     value = os.environ.get(VARIABLE, "")
     if value.strip().lower() not in ("", "probe"):
         raise EvoformerError(f"{VARIABLE} is {value!r}. Set it to probe, or leave it unset.")
@@ -42,7 +43,7 @@ def probes_forks() -> bool:
 
 
 def judge(parts: list[Part], replacement: Replacement, sources: tuple[str, ...]) -> Verdict:
-    layer, may_probe = parts[0], probes_forks()
+    layer, may_probe = parts[0], _probes_forks()
     kind, subclass = type(layer.module), None
     if kind.__module__ != replacement.module or kind.__name__ not in replacement.classes:
         subclass = f"{kind.__name__} is a subclass of {replacement.classes[0]} that we do not know"
@@ -57,11 +58,10 @@ def judge(parts: list[Part], replacement: Replacement, sources: tuple[str, ...])
             cure = None if replacement.is_block else _UNWRAP
             return Verdict(refusal=Refusal(wrapped, cure, _UNWRAP))
         forward, parts = replacement.around, parts[:1]
-    unknown = subclass or next(
-        filter(None, (_unknown(part, bool(wrapped)) for part in parts)), None
-    )
+    doubts = (_unknown(part, calls_every_child=bool(wrapped)) for part in parts)
+    unknown = subclass or next(filter(None, doubts), None)
     if unknown and (wrapped or not may_probe):
-        return Verdict(refusal=Refusal(unknown, None if may_probe else _TRY_THE_PROBE))
+        return Verdict(refusal=Refusal(unknown, "" if may_probe else _TRY_THE_PROBE))
     if not wrapped and (refusal := unserved_setting(parts, replacement)):
         return Verdict(refusal=refusal)
     return Verdict(forward, needs_probe=bool(unknown))
@@ -76,14 +76,13 @@ def unserved_setting(parts: list[Part], replacement: Replacement) -> Refusal | N
             replacement.check(parts[0].module)
     except PastLimits as error:
         is_said = error.is_pair_layer and not replacement.is_block
-        return Refusal(
-            str(error), "docs/layers.md has the widths that are served" * is_said or None
-        )
+        cure = "Widths within the limits in docs/layers.md are served"
+        return Refusal(str(error), cure if is_said else None)
     except Unserved as error:
         cure = "Give it the value that the model ships with to have the layer served"
         return Refusal(str(error), None if replacement.is_block else cure)
     except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):
-        return Refusal("it lacks an attribute that we know it by")
+        return Refusal("it lacks an attribute that we know it by", "")
     return None
 
 
@@ -103,9 +102,8 @@ def _wrapped_part(parts: list[Part], sources: tuple[str, ...]) -> str | None:
             return f"its {part.path} has a hook, or a forward of its own"
         for weight in structure.weights_of(part.module):
             if not (type(weight) in _PLAIN_TENSORS and weight.is_floating_point()):
-                return (
-                    f"its {part.path or 'weight'} has a {type(weight).__name__} of {weight.dtype}"
-                )
+                holder = f"its {part.path}" if part.path else "it"
+                return f"{holder} has a {type(weight).__name__} of {weight.dtype}"
     return None
 
 
