@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 from functools import partial
 from types import SimpleNamespace
 
@@ -261,8 +262,19 @@ def test_a_block_with_an_altered_layer_keeps_that_layer(fast_site, capsys):
     assert "boltz's Transition holds silu, a ReLU" in line and "EVOFORMER_FORKS=probe" in line
 
 
-@pytest.mark.parametrize("model", ["boltz", "boltzgen", "protenix", "openfold3", "rf3", "esmfold"])
-def test_attention_is_served_between_hooked_projections(fast_site, monkeypatch, model):
+@pytest.mark.parametrize(
+    ("model", "chunks"),
+    [
+        *(
+            (model, {})
+            for model in ("boltz", "boltzgen", "protenix", "openfold3", "rf3", "esmfold")
+        ),
+        ("boltz", {"chunk_size_tri_attn": 16}),
+        ("protenix", {"chunk_size": 16, "inplace_safe": True}),
+        ("openfold3", {"chunk_size": 16, "inplace_safe": True}),
+    ],
+)
+def test_attention_is_served_between_hooked_projections(fast_site, monkeypatch, model, chunks):
     monkeypatch.setattr(_usage, "calls", type(_usage.calls)(int))
     masks = SimpleNamespace(single=fast_site.padding(2), pair=fast_site.pair_padding(2))
     theirs, streams, options, calls = MODELS[model](masks)
@@ -274,8 +286,10 @@ def test_attention_is_served_between_hooked_projections(fast_site, monkeypatch, 
     evoformer.accelerate(ours)
     shapes = {"single": (*masks.single.shape, SINGLE), "pair": (*masks.pair.shape, PAIR)}
     inputs = [normal(shapes[name], seed=i).to(fast_site.device) for i, name in enumerate(streams)]
-    got, truth = (results_of(block, inputs, options, F32, None) for block in (ours, theirs))
-    assert _usage.calls == {"attention": 2 + calls.get("attention", 0)}
+    with torch.set_grad_enabled(not chunks):
+        got, truth = (results_of(b, inputs, options | chunks, F32, None) for b in (ours, theirs))
+    each = math.ceil(masks.single.numel() / 16) if chunks else 1
+    assert _usage.calls == {"attention": 2 * each + calls.get("attention", 0)}
     assert_as_accurate(got, truth, None)
 
 

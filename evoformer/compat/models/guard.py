@@ -176,7 +176,8 @@ class Guard:
 
     def _setting(self, first: Any, arguments: dict[str, Any]) -> tuple[Any, ...]:
         x = arguments["z"] if first is None else first
-        options, dtypes = [], []
+        options: list[tuple[str, bool | None]] = []
+        dtypes = []
         for name, value in {self.first: first, **arguments}.items():
             if isinstance(value, Tensor):
                 dtypes.append((name, value.dtype))
