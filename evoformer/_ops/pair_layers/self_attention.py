@@ -57,6 +57,9 @@ class _Projections:
         self.main_weight, self.bias_weight = self.weight.tensor_split([4 * self.hidden])
         self.mask = fused.key_mask(call)
         self.flags = precision.flags(self.weight.dtype)
+        # Softmax ignores what a row's keys share, but it magnifies the rounding of the logits'
+        # gradient. Only float32 rounds so little else that this would show.
+        self.centres_keys = self.stages.dtype is torch.float32
 
     def project(self, y: Tensor, is_training: bool) -> tuple[_Operands, Tensor, Tensor | None]:
         """Attention's operands, the gate and, in training, the means that v has lost."""
@@ -64,8 +67,7 @@ class _Projections:
         gathered = self.call.shards.gather_rows(bias) if self.call.shards else None
         *qkv, gate = self.stages.product(y, self.main_weight.T).chunk(4, 1)
         means = self.stages.centre(qkv[2], self.grid, self.mask) if is_training else None
-        if is_training and self.stages.dtype is torch.float32:
-            # Softmax ignores it. TF32 rounds so little else that k's common part would show in dq.
+        if is_training and self.centres_keys:
             self.stages.centre(qkv[1], self.grid, self.mask)
         q, k, v = map(self.by_head, qkv)
         bias = self.as_pair_bias(gathered() if gathered else bias)
@@ -198,6 +200,13 @@ def _backward(call: Call, dout: Tensor, saved: Sequence[Tensor], is_learning: bo
         *dweights, dbias_weight = stages.sum_over_tokens(dprojections, y).split(widths)
         gradients |= {f"{n}_weight": d for n, d in zip(_PROJECTED, dweights, strict=True)}
         gradients["bias_weight"] = dbias_weight[: p.heads]
+    if is_learning and p.centres_keys:  # these gradients sum to zero along each row
+        stages.centre(y, p.grid, p.mask)
+        gradients["k_weight"] = stages.sum_over_tokens(dk, y)
+        if not call.options.is_bias_transposed:
+            gradients["bias_weight"] = stages.sum_over_tokens(dprojections[:, -widths[-1] :], y)[
+                : p.heads
+            ]
     dy = stages.product(dprojections, p.weight, out=y)
     gradients["norm_weight"], gradients["norm_bias"] = stages.norm_backward(
         call.x, p.grid, call.norm("norm"), dy, call.residual(dout), call.result_stream()
