@@ -14,6 +14,7 @@ from evoformer._ops.pair_layers.layer import Layer
 from evoformer._ops.pair_layers.layer_norm import LAYER_NORM
 from evoformer._ops.pair_layers.multiplication import MULTIPLICATION
 from evoformer._ops.pair_layers.self_attention import SELF_ATTENTION
+from evoformer._ops.pair_layers.stages import wide
 from evoformer._ops.pair_layers.transition import TRANSITION
 
 # Below this, torch's layer norm takes less time than our launch does.
@@ -118,10 +119,28 @@ def attend(
     mask, bias = [*biases, None, None][:2]
     scale = None if width == q.shape[-1] else width**-0.5
     if not in_float32:
-        return attention(q[None], k[None], v[None], bias, mask, scale)[0]
+        return _attend_centred(q, k, v, bias, mask, scale)
     with torch.autocast(q.device.type, enabled=False):
-        q, k, wide_v = [tensor[None].float() for tensor in (q, k, v)]
-        return attention(q, k, wide_v, bias, mask, scale)[0].to(v.dtype)
+        return _attend_centred(q.float(), k.float(), v.float(), bias, mask, scale).to(v.dtype)
+
+
+def _attend_centred(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, mask: Tensor | None, scale: float | None
+) -> Tensor:
+    """To train, the values' mean goes round attention, as in Stages.centre."""
+    if not (
+        torch.is_grad_enabled()
+        and any(t is not None and t.requires_grad for t in (q, k, bias, mask))
+    ):
+        return attention(q[None], k[None], v[None], bias, mask, scale)[0]
+    values = v.detach().to(wide(v.dtype))
+    if mask is not None and mask.shape[-3:] == (1, 1, v.shape[-3]) and mask.dim() <= v.dim():
+        shares = mask.detach().to(values.dtype).clamp(min=-1e4).softmax(-1).transpose(-3, -1)
+        mean = (values * shares).sum(-3, keepdim=True)
+    else:
+        mean = values.mean(-3, keepdim=True)
+    out = attention(q[None], k[None], (v - mean).to(v.dtype)[None], bias, mask, scale)[0]
+    return out + mean.to(out.dtype)
 
 
 def by_head(linear: Any, x: Tensor, heads: int) -> Tensor:
