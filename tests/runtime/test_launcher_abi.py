@@ -61,7 +61,7 @@ def test_every_structure_is_mirrored():
 
 
 def test_every_constant_is_mirrored():
-    bodies = re.findall(r"typedef enum \{(.*?)\}", HEADER.read_text(), re.S)
+    bodies = re.findall(r"enum \{(.*?)\}", HEADER.read_text(), re.S)
     declared = sorted(set(re.findall(r"EVO_\w+", "".join(bodies))))
     kinds = set(abi.ENUMS) - {Feature}
     assert evaluate_in_c(declared) == {f"EVO_{m.name}": m.value for kind in kinds for m in kind}
