@@ -13,6 +13,12 @@ _listeners: "dict[int, _socket.socket]" = {}  # by process, since a fork inherit
 _spoken_for: set[int] = set()
 
 
+class _Socket(_socket.socket):
+    def __del__(self) -> None:
+        """A listener lasts until exit, where Python would warn of it after the job's last line."""
+        self.close()
+
+
 def listen() -> None:
     pid = os.getpid()
     if pid in _listeners:
@@ -65,4 +71,4 @@ def _names_above() -> list[str]:
 
 
 def _open() -> _socket.socket:
-    return _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM | _socket.SOCK_NONBLOCK)
+    return _Socket(_socket.AF_UNIX, _socket.SOCK_DGRAM | _socket.SOCK_NONBLOCK)

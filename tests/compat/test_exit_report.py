@@ -109,3 +109,9 @@ def test_a_log_that_stays_locked_does_not_hold_the_job(installed):
         fcntl.lockf(held, fcntl.LOCK_EX)
         installed.run(CALL, EVOFORMER_LOG="log")
     assert len(lines(installed.folder / "log")) == 1
+
+
+def test_the_line_is_last_though_the_program_shows_every_warning(installed):
+    write(installed.site_packages, HOLLOW_MODEL)
+    said = installed.run("import boltz.model.trunk", "layers", PYTHONWARNINGS="always").stderr
+    assert said.splitlines()[-1].startswith("evoformer: WARNING: boltz was imported")
