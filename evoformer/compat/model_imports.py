@@ -30,6 +30,10 @@ def find_spec(
             from evoformer.compat.models.install import replace_for_all
 
             replace_for_all(module)
+        if "layers" in requested and "trunc_normal_init_" in vars(module):
+            from evoformer.compat.models import initialiser
+
+            initialiser.replace_in(module)
 
     spec = specs.changed(name, path, change) if requested else None
     if spec and name == _PROTENIX_NORMS:

@@ -7,7 +7,11 @@ import re
 import sys
 from pathlib import Path
 
-from evoformer.compat.models import install, known
+import numpy as np
+import torch
+
+from evoformer.compat import model_of
+from evoformer.compat.models import initialiser, install, known
 from tests.clients import specimens, trial
 
 
@@ -41,13 +45,43 @@ def add(models, release, rows, declined=()):
             print(f"Trying {name}", flush=True)
             faults += [f"{name}: {fault}" for fault in trial.faults(guard, layer)]
         tried.update(map(_key, found))
-        for row in found:
-            if _key(row) not in by_key:
-                rows.append(by_key.setdefault(_key(row), row))
-            # torch's own layers are of no release of a model.
-            if release not in by_key[_key(row)].releases and not row.name.startswith("torch."):
-                by_key[_key(row)].releases.append(release)
+        _list(found, release, rows, by_key)
     return faults
+
+
+def initialisers():
+    """Of the model that has been imported."""
+    modules = [module for name, module in sys.modules.items() if model_of(name)]
+    return list(filter(None, map(initialiser.defined_in, modules)))
+
+
+def add_initialisers(functions, release, rows, declined=()):
+    """As `add` does. Our draws suit only code that copies them to the weights as they are."""
+    faults, by_key = [], {_key(row): row for row in rows}
+    for own in functions:
+        row = initialiser.row_of(own)._replace(is_served=initialiser.NAME not in declined)
+        if row.is_served and _key(row) not in by_key:
+            print(f"Trying {row.name}", flush=True)
+            if drawn_by(own) != drawn_by(initialiser.with_quick_draws(own)):
+                faults.append(f"{row.name}: it gives other weights with our draws")
+        _list([row], release, rows, by_key)
+    return faults
+
+
+def drawn_by(initialise):
+    """The weights' bytes, and what NumPy draws next."""
+    np.random.seed(0)
+    initialise(weights := torch.empty(384, 1536), scale=2.0)
+    return weights.numpy().tobytes(), np.random.random()
+
+
+def _list(found, release, rows, by_key):
+    for row in found:
+        if _key(row) not in by_key:
+            rows.append(by_key.setdefault(_key(row), row))
+        # torch's own layers are of no release of a model.
+        if release not in by_key[_key(row)].releases and not row.name.startswith("torch."):
+            by_key[_key(row)].releases.append(release)
 
 
 def save(rows, path):
@@ -78,13 +112,14 @@ def main():
     models, rows = specimens.of(package), known.load(options.table)
     if options.check:
         listed = {_key(row): row.is_served for row in rows}
-        faults = []
+        needed = list(map(initialiser.row_of, initialisers()))
         for guard, layer in guarded(models):
             own, *parts = rows_of(guard, layer)
-            needed = [own, *parts] if listed.get(_key(own), True) else []
-            faults += [f"{row.name} is not known" for row in needed if _key(row) not in listed]
+            needed += [own, *parts] if listed.get(_key(own), True) else []
+        faults = [f"{row.name} is not known" for row in needed if _key(row) not in listed]
     else:
         faults = add(models, f"{package} {version}", rows, options.decline)
+        faults += add_initialisers(initialisers(), f"{package} {version}", rows, options.decline)
     if faults:
         sys.exit("\n".join([*dict.fromkeys(faults), "The table is as it was."]))
     if not options.check:

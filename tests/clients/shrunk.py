@@ -119,7 +119,7 @@ def boltz(folder):
     )
 
 
-def protenix(folder):
+def protenix(folder, preset="protenix_tiny_default_v0.5.0"):
     from biotite.structure.info import get_from_ccd
     from biotite.structure.io import pdbx
 
@@ -144,15 +144,14 @@ def protenix(folder):
     from protenix.config.config import parse_configs
     from protenix.model.protenix import Protenix
 
-    name = "protenix_tiny_default_v0.5.0"
     settings = configs_base.configs | configs_inference.inference_configs
     settings = parse_configs(settings | {"data": configs_data.data_configs}, None, True)
-    settings.update(ConfigDict(configs_model_type.model_configs[name]))
+    settings.update(ConfigDict(configs_model_type.model_configs[preset]))
     with mock.patch("protenix.model.modules.primitives.trunc_normal_init_"):  # it is slow
-        torch.save({"model": weights_of(Protenix(settings))}, folder / f"checkpoint/{name}.pt")
+        torch.save({"model": weights_of(Protenix(settings))}, folder / f"checkpoint/{preset}.pt")
     job = {"name": "input", "sequences": [{"proteinChain": {"sequence": SEQUENCE, "count": 1}}]}
     (folder / "input.json").write_text(json.dumps([job]))
-    command = f"protenix pred --input ../input.json --model_name {name} --use_msa false"
+    command = f"protenix pred --input ../input.json --model_name {preset} --use_msa false"
     command += " --cycle 1 --step 2 --sample 1"
     variables = {"PROTENIX_ROOT_DIR": str(folder), "LAYERNORM_TYPE": "torch"}
     return command, variables, "protenix.model.modules.pairformer.PairformerStack"
