@@ -40,6 +40,28 @@ class Binary:
 
 
 @dataclass(frozen=True)
+class MergedBuilds:
+    """A package with a folder for each GPU's build, of which its loader picks one."""
+
+    manifest: str
+    package: str
+    folders: dict[Version, str | None]
+    for_newer_gpus: str | None
+
+    def folder_for(self, gpu: Version) -> str | None:
+        return self.folders.get(gpu, self.for_newer_gpus)
+
+    def folder_of(self, path: str) -> str | None:
+        """The build that a file belongs to."""
+        top = self.manifest.rpartition("/")[0] + "/"
+        name, slash, _ = path.removeprefix(top).partition("/")
+        return top + name if path.startswith(top) and slash else None
+
+    def hides(self, path: str, gpu: Version) -> bool:
+        return self.folder_of(path) not in (None, self.folder_for(gpu))
+
+
+@dataclass(frozen=True)
 class RuntimeCompiler:
     """A compiler that makes device code while a program runs, or one file's use of it."""
 
@@ -78,6 +100,7 @@ class Inventory:
     compilers: list[RuntimeCompiler] = field(default_factory=list)  # the compilers' own files
     unread_data: list[UnreadData] = field(default_factory=list)
     frameworks: list[Framework] = field(default_factory=list)
+    merged: list[MergedBuilds] = field(default_factory=list)
     # The PATH that each package of these four lists, and of `binaries`, was found under.
     found_under: dict[str, str] = field(default_factory=dict)
     # The CPU types of all the programs in each package, and in each PATH.

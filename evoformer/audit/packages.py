@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from evoformer.archs.gpus import Version
 from evoformer.audit import alternatives, by_design, coverage, names
-from evoformer.audit.coverage import Coverage
-from evoformer.audit.inventory import Binary, Inventory
+from evoformer.audit.coverage import Code, Coverage
+from evoformer.audit.inventory import Binary, Inventory, MergedBuilds
 from evoformer.audit.policy import Demand
 
 _T = TypeVar("_T")
@@ -30,6 +30,7 @@ class PackageCoverage:
     files: list[FileCoverage]
     gpus: dict[Version, Coverage]
     judged: dict[Version, Coverage]
+    merged: tuple[MergedBuilds, ...] = ()
 
     def inside(self, path: str) -> str:
         """A distribution's files lie beside its name, and a wheel's or a folder's under it."""
@@ -58,24 +59,39 @@ def cover(inventory: Inventory, gpus: tuple[Version, ...], demand: Demand) -> li
     packages = []
     for path, every in files.items():
         torches = {one.cuda for one in inventory.frameworks_beside(path) if one.name == "torch"}
-        every = _pass_over(every, gpus, demand, torches.pop() if len(torches) == 1 else None)
-        loaded = _merge(_without(file.gpus, file.passed_over) for file in every)
+        torch_cuda = torches.pop() if len(torches) == 1 else None
+        merged = tuple(builds for builds in inventory.merged if builds.package == path)
+        every = _pass_over(every, gpus, demand, torch_cuda, merged)
+        unbuilt = [_without_a_build(builds, every, gpus) for builds in merged]
+        loaded = _merge([*unbuilt, *(_without(file.gpus, file.passed_over) for file in every)])
         held = _merge(file.gpus for file in every) | loaded
-        packages.append(PackageCoverage(path, every, held, _merge(f.judged for f in every)))
+        judged = _merge([*unbuilt, *(file.judged for file in every)])
+        packages.append(PackageCoverage(path, every, held, judged, merged))
     return packages
 
 
+def _without_a_build(
+    builds: MergedBuilds, files: list[FileCoverage], gpus: tuple[Version, ...]
+) -> dict[Version, Coverage]:
+    with_kernels = {builds.folder_of(file.binary.path) for file in files if file.gpus} - {None}
+    return {gpu: Coverage(Code.NONE) for gpu in gpus if builds.folder_for(gpu) not in with_kernels}
+
+
 def _pass_over(
-    files: list[FileCoverage], gpus: tuple[Version, ...], demand: Demand, torch_cuda: Version | None
+    files: list[FileCoverage],
+    gpus: tuple[Version, ...],
+    demand: Demand,
+    torch_cuda: Version | None,
+    merged: tuple[MergedBuilds, ...],
 ) -> list[FileCoverage]:
     """A file is not judged for a GPU whose nodes load an alternative to it."""
     choice = alternatives.Choice([file.binary for file in files], torch_cuda)
-    passed_over = {
-        gpu: choice.passed_over(
-            {file.binary.path: file.gpus[gpu] for file in files if file.gpus}, demand.cpus_of(gpu)
-        )
-        for gpu in gpus
-    }
+    paths = [file.binary.path for file in files]
+    passed_over = {}
+    for gpu in gpus:
+        hidden = {path for builds in merged for path in paths if builds.hides(path, gpu)}
+        rest = {f.binary.path: f.gpus[gpu] for f in files if f.gpus and f.binary.path not in hidden}
+        passed_over[gpu] = hidden | choice.passed_over(rest, demand.cpus_of(gpu))
     kept = []
     for file in files:
         these = frozenset(gpu for gpu in gpus if file.binary.path in passed_over[gpu])

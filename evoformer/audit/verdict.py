@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from evoformer.archs.gpus import GPUS, Version
-from evoformer.audit import coverage, names, site_policy
+from evoformer.audit import coverage, names, rebuild, site_policy
 from evoformer.audit.coverage import BEST_FIRST, Code, Coverage
 from evoformer.audit.inventory import Inventory
 from evoformer.audit.packages import PackageCoverage, cover
@@ -72,8 +72,14 @@ class Verdict:
 
 
 def judge(
-    inventory: Inventory, demand: Demand, strict: bool = False, site: SitePolicy | None = None
+    inventory: Inventory,
+    demand: Demand,
+    strict: bool = False,
+    site: SitePolicy | None = None,
+    rebuild_for: tuple[Version, ...] | None = None,
 ) -> Verdict:
+    """`rebuild_for` is the list in the cures' `evoformer wheel`, if it is not the demand's."""
+    rebuild_for = demand.required if rebuild_for is None else rebuild_for
     site = site or SitePolicy()
     gpus = demand.required or tuple(GPUS)
     packages = cover(inventory, gpus, demand)
@@ -86,6 +92,7 @@ def judge(
             used.update(matching)
             findings.append(replace(finding, severity=Severity.NOTE, waiver=matching[0]))
         else:
+            finding = rebuild.with_command(finding, inventory, rebuild_for)
             findings.append(replace(finding, severity=severity))
     unused = [waiver for waiver in site.waivers if waiver not in used]
     findings += [_unused(waiver, site) for waiver in unused]

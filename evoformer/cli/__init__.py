@@ -14,7 +14,7 @@ import sys
 from collections.abc import Sequence
 
 from evoformer import __version__
-from evoformer.cli import audit, build, doctor, run, status, streams, survey, targets
+from evoformer.cli import audit, build, doctor, run, status, streams, survey, targets, wheel
 from evoformer.errors import EvoformerError
 
 _COMMANDS = {
@@ -22,6 +22,7 @@ _COMMANDS = {
     "doctor": doctor,
     "audit": audit,
     "survey": survey,
+    "wheel": wheel,
     "build": build,
     "run": run,
 }

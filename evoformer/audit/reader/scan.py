@@ -9,7 +9,7 @@ from typing import NamedTuple
 from evoformer._binary import elf
 from evoformer.archs import cpus
 from evoformer.audit.inventory import Binary, Framework, Inventory, RuntimeCompiler, UnreadData
-from evoformer.audit.reader import archives, formats, oci, own
+from evoformer.audit.reader import archives, formats, merged, oci, own
 from evoformer.audit.reader.code import read_code
 from evoformer.audit.reader.compression import decompressed
 from evoformer.audit.reader.formats import Format
@@ -108,6 +108,13 @@ class _Scanner:
             binary.cpu = _cpu_of(files.openers.get(os.path.join(path, LAUNCHER_NAME)))
             done |= folder.files_read
             self.inventory.unusable |= folder.unusable
+        for path in merged.find_manifests(files.openers):
+            package = files.package_of(path)
+            try:
+                builds = merged.read_manifest(path, files.openers[path], package)
+                self.inventory.merged.append(builds)
+            except Unreadable as fault:
+                self._add_fault(path, package, fault)
         binaries, found = self.inventory.binaries, {}
         for path, opener in files.openers.items():
             if path not in done:

@@ -58,6 +58,14 @@ def check_near_empty(file: FileCoverage, demand: Demand) -> Iterator[Finding]:
         yield _finding(file, gaps, severity, "near-empty", message)
 
 
+def is_near_empty(size: int) -> bool:
+    return size <= _NEAR_EMPTY_BYTES
+
+
+def is_large(size: int) -> bool:
+    return size >= _NEAR_EMPTY_RATIO * _NEAR_EMPTY_BYTES
+
+
 def _finding(
     file: FileCoverage, gaps: _Gaps, severity: Severity, rule: str, message: str
 ) -> Finding:
@@ -106,15 +114,10 @@ def _missing(fatbin: Fatbin) -> _ByTarget:
 
 def _near_empty(fatbin: Fatbin) -> _ByTarget:
     cubins = [image for image in fatbin if not image.target.is_ptx]
-    large = {
-        name
-        for image in cubins
-        for name, size in image.kernels.items()
-        if size >= _NEAR_EMPTY_RATIO * _NEAR_EMPTY_BYTES
-    }
+    large = {name for image in cubins for name, size in image.kernels.items() if is_large(size)}
     found: _ByTarget = defaultdict(set)
     for image in cubins:
-        small = {name for name, size in image.kernels.items() if size <= _NEAR_EMPTY_BYTES}
+        small = {name for name, size in image.kernels.items() if is_near_empty(size)}
         if names := small & large:
             found[image.target] |= names
     return found

@@ -10,6 +10,7 @@ from evoformer.audit.coverage import Code
 from evoformer.audit.packages import PackageCoverage
 from evoformer.audit.policy import Demand, Finding, Severity, listed
 from evoformer.audit.rules.files import check_file
+from evoformer.audit.rules.merged import check_builds
 
 _NAMES_SHOWN = 4
 
@@ -23,6 +24,8 @@ def check_package(package: PackageCoverage, demand: Demand) -> Iterator[Finding]
         if (own_demand := demand.without(file.passed_over))
         for finding in check_file(file, own_demand)
     ]
+    for builds in package.merged:
+        findings += check_builds(builds, package, demand)
     lacking = demand.having(Code.NONE, package.judged)
     for gpu in lacking:
         if mismatch := driver_mismatch(gpu, demand.driver):
