@@ -55,6 +55,7 @@ class Builder:
     place: Place
     toolchain: Toolchain
     work: Path
+    lock: int  # the descriptor that holds `work` for us
     jobs: int
     say: Callable[[str], None]
 
@@ -108,19 +109,21 @@ class Builder:
         values: dict[str, str],
         log: Path,
     ) -> bool:
-        settings = [f"{n}={v}" for n, v in self._aim_nvcc(targets, values).items()]
         pip = [self.toolchain.python, "-m", "pip", *options, *_PIP_OPTIONS]
-        command = ["env", *settings, *pip, source.fresh(origin, self.work / "tree")]
+        pip.append(source.fresh(origin, self.work / "tree"))
+        command = self.place.command(self._aim_nvcc(targets, values), pip)
         self._calls.write_text("")
         log.parent.mkdir(exist_ok=True)
         log.write_text(f"$ {shlex.join(command)}\n", errors="replace")
         with (
             log.open("ab") as output,
             subprocess.Popen(
-                [*self.place.prefix, *command],
+                command,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
+                # If only we are killed, pip still writes here, and a second command must not.
+                pass_fds=() if self.place.image else (self.lock,),
             ) as process,
         ):
             try:
@@ -173,7 +176,8 @@ class Builder:
             now, compiled = time.monotonic(), _read(self._calls)
             lines = [f"compiled {call.file}" for call in compiled[shown:]]
             for line in lines or ["still building"] * (now - spoken > _QUIET_SECONDS):
-                self.say("  {:3d}:{:02d}  {}".format(*divmod(int(now - start), 60), line))
+                minutes, seconds = divmod(int(now - start), 60)
+                self.say(f"  {minutes:3d}:{seconds:02d}  {line}")
                 spoken = now
             shown = len(compiled)
             if status is not None:

@@ -45,7 +45,7 @@ def merge(builds: Sequence[Build], tree: Path, mirror_prefix: Path) -> None:
         archive.unpack(build.wheel, folder)
         paths.forget_mirror(folder, mirror_prefix)
     _lift_shared_files(folders, tree)
-    modules = {}
+    modules: dict[str, Path] = {}
     for folder in folders:
         paths.reach_neighbours(folder, depth=len(folder.relative_to(tree).parts))
         modules |= dict(_modules_in(folder, Path()))
@@ -101,6 +101,9 @@ def _lift_shared_files(folders: list[Path], tree: Path) -> None:
         first.rename(tree / path)
         for other in others:
             other.unlink()
+    for folder in folders:
+        for emptied in [*folder.glob("*.dist-info"), *folder.glob("*.data")]:
+            shutil.rmtree(emptied)
 
 
 def _disagreement(what: str) -> BuildError:

@@ -42,12 +42,12 @@ def build_wheel(request: Request, say: Callable[[str], None]) -> tuple[Path, Ver
     jobs = _count_jobs(request.variables.get("MAX_JOBS") or os.environ.get("MAX_JOBS", ""))
     _check_writable(request.out)
     _check_decoders()
-    with _work_folder(request) as work:
+    with _work_folder(request) as (work, lock):
         if request.image is None:
             where = place.on_this_machine(request.python)
         else:
             where = place.in_image(request.image, request.python, work)
-        tools = toolchain.prepare(where, work)
+        tools = toolchain.prepare(where, work, request.variables)
         targets = tools.targets_for(request.gpus)
         torch = f"torch {tools.torch}" if tools.torch else "no torch"
         say(f"Using {tools.nvcc} (CUDA {tools.cuda}), and {tools.python} with {torch}")
@@ -55,7 +55,7 @@ def build_wheel(request: Request, say: Callable[[str], None]) -> tuple[Path, Ver
         if (work / _REFUSED).exists() and not request.policy.path:
             shutil.rmtree(work / "builds", ignore_errors=True)
         (work / _REFUSED).unlink(missing_ok=True)
-        builder = Builder(where, tools, work, jobs, say)
+        builder = Builder(where, tools, work, lock, jobs, say)
         origin = source.snapshot(request.source, work / "source", {request.out, request.build_dir})
         origin = builder.identify(origin, targets, request.variables)
         wheel, found = _Job(request, builder, origin).run(targets)
@@ -118,7 +118,7 @@ def _check_decoders() -> None:
     """The audit would miss them only after the build."""
     if missing := [name for name in ("lz4", "zstandard") if not importlib.util.find_spec(name)]:
         raise BuildError(
-            "it reads the built code back, which needs evoformer's `wheel` extra. Run "
+            "it reads the built code back, which needs evoformer's `audit` extra. Run "
             f"`{sys.executable} -m pip install {' '.join(missing)}`."
         )
 
@@ -130,7 +130,7 @@ def _check_writable(out: Path) -> None:
 
 
 @contextlib.contextmanager
-def _work_folder(request: Request) -> Iterator[Path]:
+def _work_folder(request: Request) -> Iterator[tuple[Path, int]]:
     """The same for each run of a command. Logs always stay, and finished builds until it passes."""
     text = request.source.text
     name = re.sub(r"[^\w.]+", "-", text.rstrip("/").rpartition("/")[2], flags=re.ASCII)[:40]
@@ -141,7 +141,7 @@ def _work_folder(request: Request) -> Iterator[Path]:
             f"{request.build_dir} has a space or one of :,'\"$ in its path, which builders would "
             "misread in the path of nvcc. Give another --build-dir."
         )
-    work.mkdir(parents=True, exist_ok=True)
+    work.mkdir(0o700, parents=True, exist_ok=True)  # its logs hold the build's variables
     with (work / "lock").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -154,11 +154,12 @@ def _work_folder(request: Request) -> Iterator[Path]:
                 f"files in {work} cannot be locked ({error.strerror}). Give a local --build-dir."
             ) from None
         try:
-            yield work
+            yield work, lock.fileno()
             shutil.rmtree(work / "builds")
         finally:
             for scratch in "source", "tree", "staging", "unfinished", "tools", "toolkit":
                 shutil.rmtree(work / scratch, ignore_errors=True)
+            (work / "pip.env").unlink(missing_ok=True)
 
 
 def _publish(wheel: Path, out: Path) -> Path:

@@ -2,7 +2,9 @@
 
 import os
 import re
+import shlex
 import shutil
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +20,10 @@ class Place:
     python: str
     prefix: tuple[str, ...] = ()  # the words before each command
     image: str = ""
+
+    def command(self, variables: Mapping[str, str], words: Sequence[str]) -> list[str]:
+        settings = [f"{name}={value}" for name, value in variables.items()]
+        return [*self.prefix, "env", *settings, *words]
 
 
 def on_this_machine(python: str) -> Place:
@@ -41,9 +47,12 @@ def in_image(image: str, python: str, work: Path) -> Place:
             *(f"--env={name}" for name in passed),
         ]
     else:
+        # An index's URL can hold a password, which must not show in `ps`.
+        lines = [f"{name}={shlex.quote(os.environ[name])}\n" for name in passed]
+        (work / "pip.env").write_text("".join(lines))
         options = [
             *("exec", "--cleanenv", "--no-home", f"--bind={work}", f"--pwd={work}"),
-            *(f"--env={name}={os.environ[name]}" for name in passed),
+            f"--env-file={work}/pip.env",
         ]
     return Place(python, (engine, *options, image), image)
 
@@ -52,7 +61,7 @@ def _find_engine(image: str) -> str:
     is_apptainers = os.path.exists(image) or "://" in image or image.endswith(".sif")
     engines = _ENGINES[2:] if is_apptainers else _ENGINES[:2]
     if (chosen := os.environ.get("CONTAINER_ENGINE")) in engines:
-        engines = (str(chosen),)
+        return str(chosen)
     if found := next(filter(shutil.which, engines), None):
         return found
     other = "" if is_apptainers else " For Apptainer, write docker:// before the name."

@@ -4,6 +4,7 @@ import json
 import shlex
 import shutil
 import subprocess
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -78,7 +79,7 @@ class Toolchain:
         )
 
 
-def prepare(place: Place, work: Path) -> Toolchain:
+def prepare(place: Place, work: Path, given: Mapping[str, str]) -> Toolchain:
     """Finds the toolkit, and makes a mirror of it whose nvcc is ours."""
     tools, prefix = work / "tools", work / "toolkit"
     for folder in tools, prefix:
@@ -87,7 +88,7 @@ def prepare(place: Place, work: Path) -> Toolchain:
     for name in "probe.py", "nvcc.py":
         shutil.copyfile(STANDALONE / name, tools / name)
     answer = tools / "answer.json"
-    command = [*place.prefix, place.python, *map(str, (tools / "probe.py", answer, prefix))]
+    command = place.command(given, [place.python, *map(str, (tools / "probe.py", answer, prefix))])
     probe = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if probe.returncode or not answer.exists():
         where = f"in {place.image}: " if place.image else ""

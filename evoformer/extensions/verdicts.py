@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from evoformer.audit import report, verdict
+from evoformer.audit.names import last_parts
 from evoformer.audit.policy import Demand, Severity, listed
 from evoformer.audit.reader.scan import scan
 from evoformer.audit.site_policy import SitePolicy
@@ -56,9 +57,10 @@ def refusal(found: Verdict, builds: Sequence[Build], known: Known) -> Refused:
             "--env FORCE_CUDA=1."
         )
     elif not compiled:
+        ready = [last_parts(file.binary.path) for one in found.packages for file in one.files]
         cure = (
-            "It never called nvcc, so it downloaded this code or ships it ready-made. Look in its "
-            "setup.py for a variable that forces a build, and give that with --env."
+            f"It never called nvcc, so its code is downloaded or ready-made: {listed(ready, 4)}. "
+            "Look in its setup.py for a variable that forces a build, and give that with --env."
         )
     elif errors & (_GENCODE_FAULT | {"no-device-code"}):
         cure = (

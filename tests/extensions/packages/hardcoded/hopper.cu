@@ -1,0 +1,1 @@
+__global__ void fence() { asm volatile("wgmma.fence.sync.aligned;"); }
