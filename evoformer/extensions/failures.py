@@ -30,6 +30,10 @@ _CURES = {
         "It needs CUTLASS. Run `{python} -m pip install --no-deps nvidia-cutlass==3.5.1.0`, or put "
         "its headers in CPATH."
     ),
+    r"Found no NVIDIA driver|No CUDA GPUs are available": (
+        "It asks for this machine's GPU. If a variable can name one instead, give that as in "
+        "--env 'NAME={{sm}}'. Or build on a GPU node."
+    ),
     r"unsupported GNU version": "Load an older GCC, which CUDA {cuda} supports.",
     r"Killed|signal 9|out of memory": "It may have run out of memory. Set MAX_JOBS lower.",
     r"No space left": "Free some space in TMPDIR and --build-dir, or name other folders.",

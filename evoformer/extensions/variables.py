@@ -30,6 +30,7 @@ _DEEPSPEED = Known(
 _KNOWN: dict[str, Sequence[Known]] = {
     "causal-conv1d": [Known({"CAUSAL_CONV1D_FORCE_BUILD": "TRUE"})],
     "deepspeed": [
+        Known(_DEEPSPEED.variables, "Set CUTLASS_PATH, or build 0.18.5 or later.", (0, 18, 5)),
         _DEEPSPEED._replace(
             variables={**_DEEPSPEED.variables, "DS_EVOFORMER_GPU_ARCH": "{sm}"}, before=(0, 18, 8)
         ),
