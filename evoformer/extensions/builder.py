@@ -145,7 +145,7 @@ class Builder:
             "jobs": self.jobs,
             "calls": str(self._calls),
         }
-        tools.settings.write_text(json.dumps(settings))
+        tools.write_nvcc(settings)
         homes = ("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CUDAToolkit_ROOT", "CUDA_BIN_PATH")
         # ninja and CMake are often installed beside a Python that has not been activated.
         folders = [

@@ -38,10 +38,13 @@ class Toolchain:
     def mirror(self) -> Path:
         return Path(f"{self.prefix}{self.root}")
 
-    @property
-    def settings(self) -> Path:
-        """What our nvcc reads at each call."""
-        return self.prefix.with_name("tools") / "nvcc.json"
+    def write_nvcc(self, settings: Mapping[str, object]) -> None:
+        """Each list gives another script, so that ccache in front of it never mixes two builds."""
+        path, script = self.prefix.with_name("tools") / "nvcc.json", self.mirror / "bin/nvcc"
+        path.write_text(json.dumps(settings))
+        words = shlex.join([self.python, "-I", "-S", str(path.with_suffix(".py")), str(path)])
+        script.write_text(f'#!/bin/sh\n# {settings["targets"]}\nexec {words} "$@"\n')
+        script.chmod(0o755)
 
     def targets_for(self, wanted: GpuList) -> tuple[Target, ...]:
         """The list as this nvcc spells it. Raises now what the audit would after the build."""
@@ -80,7 +83,7 @@ class Toolchain:
 
 
 def prepare(place: Place, work: Path, given: Mapping[str, str]) -> Toolchain:
-    """Finds the toolkit, and makes a mirror of it whose nvcc is ours."""
+    """Finds the toolkit, and makes a mirror of it with room for our nvcc."""
     tools, prefix = work / "tools", work / "toolkit"
     for folder in tools, prefix:
         shutil.rmtree(folder, ignore_errors=True)
@@ -102,8 +105,4 @@ def prepare(place: Place, work: Path, given: Mapping[str, str]) -> Toolchain:
             f"{found.python} needs pip 22.2 or later. Run `{found.python} -m ensurepip`, then "
             f"`{found.python} -m pip install --upgrade pip`."
         )
-    words = shlex.join([found.python, "-I", "-S", str(tools / "nvcc.py"), str(found.settings)])
-    nvcc = found.mirror / "bin/nvcc"
-    nvcc.write_text(f'#!/bin/sh\nexec {words} "$@"\n')
-    nvcc.chmod(0o755)
     return found

@@ -44,7 +44,7 @@ def test_a_waiver_for_one_gpu_leaves_the_finding_for_the_others():
     outcome = under(WAIVER + 'gpus = "V100"', "--strict")
     error, waived = outcome.findings
     assert (outcome.status, error["gpus"], waived["gpus"]) == (1, ["8.0"], ["7.0"])
-    assert "7.0" not in error["message"]
+    assert "7.0" not in error["message"].partition("--archs")[0]  # a rebuild still serves it
     both = under(f'{WAIVER}gpus = "V100"\n{WAIVER}gpus = "A100"', "--strict")
     assert (both.status, both.rules("warning")) == (0, [])
 
