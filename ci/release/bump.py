@@ -16,7 +16,7 @@ from ci.release.matrix import ROOT, project_version
 NAMING_IT = (
     "evoformer/__init__.py",
     "containers/*",
-    "recipes/easybuild/*.eb",
+    "recipes/easybuild/**/*.eb",
     "recipes/spack/**/package.py",
     "docs/sites.md",
     "docs/releasing.md",

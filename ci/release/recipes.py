@@ -29,7 +29,7 @@ def write_archive(sdist: Path, wheels: list[Path], url: str, out: Path) -> None:
 
 
 def stamp(name: str, text: str, sdist: Path, wheels: list[Path], url: str) -> str:
-    if name.endswith(".eb"):
+    if name.endswith(".eb") and "/others/" not in name:  # those are for other projects' sources
         packages = wheels if name.endswith("-whl.eb") else [sdist]
         if packages == wheels:  # auditwheel chooses their tags
             rows = "".join(f"    '{_cpu_of(path)}': '{path.name}',\n" for path in wheels)

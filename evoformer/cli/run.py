@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> NoReturn:
     words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
     if not words:
         raise EvoformerError("no program was given. Name one, as in `evoformer run train.py`.")
-    command = [_python(), "-m", *words] if arguments.is_module else _resolve(*words)
+    command = [active_python(), "-m", *words] if arguments.is_module else _resolve(*words)
     environment = {
         **os.environ,
         compat.VARIABLE: ",".join(compat.requested_libraries() or compat.LIBRARIES),
@@ -84,7 +84,7 @@ def _warn_if_isolated(command: list[str], environment: dict[str, str]) -> None:
             )
 
 
-def _python() -> str:
+def active_python() -> str:
     """The first on PATH, unless ours is plainly a model's and the user has chosen no other."""
     if os.path.basename(sys.argv[0]) == "__main__.py":  # `python -m evoformer` names its Python
         is_ours = importlib.util.find_spec("torch") is not None
@@ -107,7 +107,7 @@ def _python() -> str:
 
 def _resolve(program: str, *arguments: str) -> list[str]:
     if program.endswith(".py") and os.path.isfile(program):
-        return [_python(), program, *arguments]
+        return [active_python(), program, *arguments]
     # The second serves an environment that was not activated.
     found = shutil.which(program) or shutil.which(program, path=os.path.dirname(sys.executable))
     if found:

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from evoformer.cli import audit, options, status
-from evoformer.cli.run import _python as active_python
+from evoformer.cli.run import active_python
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

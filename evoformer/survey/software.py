@@ -69,8 +69,11 @@ class Judge:
             for site in sites:
                 if site.gpu.capability:
                     required[site.driver, site.cpu].add(site.gpu.capability)
+        every = tuple(sorted(set[Version]().union(*required.values())))
         verdicts = {
-            host: verdict.judge(self._inventory, _demand(gpus, *host), self._strict, self._rules)
+            host: verdict.judge(
+                self._inventory, _demand(gpus, *host), self._strict, self._rules, rebuild_for=every
+            )
             for host, gpus in (required or {(None, None): set()}).items()
         }
         answers = {host: _answers(found) for host, found in verdicts.items()}
