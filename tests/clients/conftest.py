@@ -11,6 +11,7 @@ from evoformer._torch import plans
 from evoformer.compat import hook, specs
 from evoformer.runtime.abi import Flag
 from evoformer.runtime.passes import Pass
+from tests.clients.loading import load_module
 from tests.ops.conftest import fast_backend, one_family  # noqa: F401
 
 BACKWARD = int(Flag.BACKWARD)
@@ -22,6 +23,9 @@ os.environ["LAYERNORM_TYPE"] = "torch"  # or Protenix compiles its own at import
 def _needs_the_hook():
     if not hook.is_active():
         pytest.skip("needs the models, under `evoformer run`; ci/clients does that")
+    # It chooses its routes when it is imported, so no test may import it first in another way.
+    load_module("openfold3.core.model.layers.triangular_attention")
+    load_module("openfold3.core.model.layers.triangular_multiplicative_update")
 
 
 @pytest.fixture
