@@ -1,6 +1,7 @@
 """Gloo ranks that stay up for all of these tests, since each takes seconds to start."""
 
 import datetime
+import faulthandler
 import multiprocessing.connection
 import traceback
 
@@ -12,6 +13,7 @@ PATIENCE_SECONDS = 300
 
 
 def _serve(rank, count, store, pipe):
+    faulthandler.enable()  # or a rank that aborts does not say where
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=PATIENCE_SECONDS)
     dist.init_process_group("gloo", f"file://{store}", timeout, world_size=count, rank=rank)
