@@ -126,7 +126,7 @@ jobs:
         with: { persist-credentials: false }
       - uses: actions/download-artifact@v8
         with: { name: release, path: dist/release }
-      - run: ci/gpu-wheel
+      - run: ci/release/gpu-wheel
         env:
           TORCH: ${{ vars.GPU_TORCH }}
 

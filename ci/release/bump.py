@@ -63,14 +63,14 @@ def _numbers(version: str) -> list[int]:
 
 def main() -> None:
     old = project_version()
-    parser = argparse.ArgumentParser(prog="ci/bump", description=__doc__)
+    parser = argparse.ArgumentParser(prog="ci/release/bump", description=__doc__)
     parser.add_argument("version")
     parser.add_argument("commit", nargs="?", default=f"v{old}", help=f"that released {old}")
     arguments = parser.parse_args()
     try:
         bump(ROOT, old, arguments.version, arguments.commit)
     except ReleaseError as error:
-        sys.exit(f"ci/bump: {error}")
+        sys.exit(f"ci/release/bump: {error}")
     print(f"The version is {arguments.version}. Start its section of CHANGELOG.md, and rebuild.")
 
 

@@ -15,7 +15,7 @@ _NAMES = [
     "pair_layers",
 ]
 
-# A file for each earlier version, from ci/bump. Its rows are a unit, its families and its kernels.
+# A file for each earlier version, from ci/release/bump. A row is a unit, its families and kernels.
 RELEASED = Path(__file__).with_name("released")
 
 _OPS = tuple(importlib.import_module(f"evoformer._ops.{name}").OP for name in _NAMES)

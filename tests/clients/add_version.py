@@ -1,4 +1,4 @@
-"""Adds the model that is on the path to the table of known code. See ci/add-version."""
+"""Adds the model that is on the path to the table of known code. See ci/slow/add-version."""
 
 import argparse
 import json

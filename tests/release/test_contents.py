@@ -12,7 +12,7 @@ import pytest
 
 from ci.release import ReleaseError, contents, recipes
 from ci.release.matrix import ROOT, load_matrix, project_version
-from ci.spack_replay import Recipe
+from ci.slow.spack_replay import Recipe
 from evoformer.archs.gpus import Version
 from evoformer.runtime.manifest import Manifest, Module, Unit
 from tests.release.easyconfig import read_easyconfig

@@ -1,4 +1,4 @@
-"""The hook with the real audit, on a stand-in for EasyBuild. ci/recipes runs the real one."""
+"""The hook with the real audit, on a stand-in for EasyBuild. ci/slow/recipes runs the real one."""
 
 import os
 import runpy

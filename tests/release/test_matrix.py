@@ -44,7 +44,7 @@ def test_pip_and_the_builder_image_take_one_compiler():
 
 def test_cibuildwheel_builds_with_the_python_that_has_the_tools():
     python = PROJECT["tool"]["cibuildwheel"]["build"].removesuffix("-manylinux_*")
-    for name in ("containers/builder.Containerfile", "ci/standin-image"):
+    for name in ("containers/builder.Containerfile", "ci/release/standin-image"):
         assert f"/opt/python/{python}-{python}" in read(name)
 
 
@@ -78,7 +78,7 @@ def test_the_gate_has_both_ends_and_the_first_torch_that_traces():
 
 
 def test_each_torch_that_a_recipe_or_the_docs_install_is_tested():
-    folders = ("ci", "containers", "docs")
+    folders = ("ci", "ci/release", "ci/slow", "containers", "docs")
     paths = [path for folder in folders for path in (ROOT / folder).iterdir() if path.is_file()]
     texts = [path.read_bytes().decode(errors="replace") for path in [ROOT / "README.md", *paths]]
     named = set(re.findall(r"(?<![\w-])torch==(\d[\d.]*\d)", "\n".join(texts)))

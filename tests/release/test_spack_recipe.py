@@ -1,4 +1,4 @@
-"""What can be said of the recipe with no Spack and no compiler. ci/recipes replays its build."""
+"""What can be said of the recipe with no Spack and no compiler. ci/slow/recipes replays it."""
 
 from pathlib import Path
 from unittest import mock
@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from ci.release.matrix import ROOT, load_matrix, project_version
-from ci.spack_replay import CUDA_ARCH_VALUES, Recipe
+from ci.slow.spack_replay import CUDA_ARCH_VALUES, Recipe
 from evoformer.archs.gpus import GPUS, Version
 from evoformer.archs.parser import parse_gpus
 

@@ -1,4 +1,4 @@
-"""ci/jobs.sh, on which the gate's verdict rests when checks run side by side."""
+"""ci/lib/jobs.sh, on which the gate's verdict rests when checks run side by side."""
 
 import subprocess
 from pathlib import Path
@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def bash(script, folder):
-    prelude = 'source ci/common.sh; source ci/jobs.sh; cd "$1"\n'
+    prelude = 'source ci/lib/common.sh; source ci/lib/jobs.sh; cd "$1"\n'
     command = ["bash", "-c", prelude + script, "gate", folder]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
 

@@ -1,4 +1,4 @@
-"""The table of the classes whose code we know, in known.jsonl. `ci/add-version` adds to it."""
+"""The table of the classes whose code we know, in known.jsonl. `ci/slow/add-version` adds to it."""
 
 import functools
 import json

@@ -1,8 +1,8 @@
 # shellcheck shell=bash
-# The check of EasyBuild's hook. Sourced by ci/recipes.
-# shellcheck disable=SC2154 # ci/recipes sets the folders
+# The check of EasyBuild's hook. Sourced by ci/slow/recipes.
+# shellcheck disable=SC2154 # ci/slow/recipes sets the folders
 
-# Builds ci/fault.eb with nvcc's options $1. EasyBuild's own CUDA check is at its strictest.
+# Builds ci/slow/fault.eb with nvcc's options $1. EasyBuild's own CUDA check is at its strictest.
 install_fault() {
   NVCC_FLAGS=$1 offline eb fault.eb --rebuild \
     --cuda-sanity-check-error-on-failed-checks --cuda-sanity-check-strict "${@:2}"
@@ -13,7 +13,7 @@ check_easybuild_hook() {
   pip_install lz4 zstandard
   install_apart cuobjdump nvidia-cuda-cuobjdump
   install_apart nvcc 'cuda-toolkit[nvcc,cudart,crt,nvvm,cccl]==13.0.*'
-  cp "$repository/ci/fault.eb" "$repository/tests/audit/fault.cu" .
+  cp "$repository/ci/slow/fault.eb" "$repository/tests/audit/fault.cu" .
   mkdir modules/CUDA
   cat >modules/CUDA/13.0.0.lua <<END
 setenv('EBROOTCUDA', '$site/nvcc/nvidia/cu13')

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
-# Sourced by the scripts in this folder. Leaves the shell at the top of the source tree.
+# Sourced by the scripts in ci. Leaves the shell at the top of the source tree.
 set -euo pipefail
-cd "$(dirname "${BASH_SOURCE[0]}")/.."
+cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 # Many container images set this, and every process would then compile torch's sources again.
 unset PYTHONDONTWRITEBYTECODE
 

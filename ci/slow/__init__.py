@@ -1,0 +1,1 @@
+"""Checks that are too slow for the gate."""
