@@ -5,6 +5,7 @@ import shlex
 import subprocess
 from pathlib import Path
 
+from evoformer._jobs import job_count
 from evoformer.build import failures, receipt, toolchain, unit_cache
 from evoformer.build.sources import Sources
 from evoformer.build.steps import BARE_PYTHON, Step
@@ -20,7 +21,7 @@ rule step
 def compile_steps(
     units: list[Step], launcher: Step | None, sources: Sources, build_dir: Path
 ) -> None:
-    ninja = [toolchain.find_ninja(), f"-j{toolchain.job_count()}"]
+    ninja = [toolchain.find_ninja(), f"-j{job_count()}"]
     sources.write_to(build_dir / "csrc")
     # The launcher stays out of the cache: its key does not cover the system's headers.
     unit_cache.restore(units, build_dir)

@@ -86,15 +86,6 @@ def find_ninja() -> str:
     return os.path.abspath(found)
 
 
-def job_count() -> int:
-    text = os.environ.get("MAX_JOBS", "").strip()
-    if not text:
-        return len(os.sched_getaffinity(0))
-    if not text.isdecimal() or int(text) < 1:
-        raise BuildError(f"MAX_JOBS is {text!r}. Set it to a whole number from 1, or unset it.")
-    return int(text)
-
-
 def _words(variable: str) -> list[str]:
     try:
         return shlex.split(os.environ.get(variable, ""))

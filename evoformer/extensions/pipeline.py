@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from evoformer._jobs import job_count
 from evoformer.archs.parser import GpuList
 from evoformer.archs.targets import Target
 from evoformer.audit.site_policy import SitePolicy
@@ -39,7 +40,7 @@ class Request:
 
 
 def build_wheel(request: Request, say: Callable[[str], None]) -> tuple[Path, Verdict]:
-    jobs = _count_jobs(request.variables.get("MAX_JOBS") or os.environ.get("MAX_JOBS", ""))
+    jobs = job_count({**os.environ, **request.variables})
     _check_writable(request.out)
     _check_decoders()
     with _work_folder(request) as (work, lock):
@@ -104,14 +105,6 @@ class _Job:
             if not build.compiled:  # it is quick to make again
                 shutil.rmtree(build.wheel.parent)
         raise verdicts.refusal(found, builds, self._known)
-
-
-def _count_jobs(text: str) -> int:
-    if not (text := text.strip()):
-        return len(os.sched_getaffinity(0))
-    if not text.isdecimal() or not int(text):
-        raise BuildError(f"MAX_JOBS is {text!r}. Set it to a number of compilers, or unset it.")
-    return int(text)
 
 
 def _check_decoders() -> None:
