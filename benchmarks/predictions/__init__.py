@@ -1,0 +1,1 @@
+"""Whole, unedited models with random weights, made-up inputs for them, and their benchmark."""
