@@ -31,6 +31,7 @@ def _start_count() -> int:
 # By public function. Not a Counter, whose items take three times as long to change.
 calls: defaultdict[str, int] = defaultdict(_start_count)
 passed_on: defaultdict[str, int] = defaultdict(_start_count)  # to a library, or to plain PyTorch
+replayed: defaultdict[str, int] = defaultdict(int)  # "steps" of a denoiser, and "blocks"
 models: dict[str, None] = {}  # those that were imported, in order
 left_alone: dict[str, str] = {}  # the reason, by class
 
@@ -66,6 +67,7 @@ class _Exit:
     def start_afresh(self) -> None:
         calls.clear()
         passed_on.clear()
+        replayed.clear()
         self.is_done = False
         self.report_at_exit()
 
@@ -91,6 +93,12 @@ def speak_at_exit(has_layers: bool = False) -> None:
 
 def _describe(has_layers: bool) -> str:
     others = f"; passed on {_listed(passed_on)}" if passed_on else ""
+    if replayed:
+        counts = (
+            f"{n:,} {kind[: -1 if n == 1 else None]}"
+            for kind, n in sorted(replayed.items(), reverse=True)
+        )
+        others = f"; replayed {' and '.join(counts)}{others}"
     if calls:
         gpu, module = _place()
         where = f"{gpu} with {module}" if gpu else "the CPU"
@@ -134,6 +142,7 @@ def _record() -> dict[str, object]:
         "module": module,
         "calls": dict(calls),
         "passed_on": dict(passed_on),
+        "replayed": {kind: replayed.get(kind, 0) for kind in ("steps", "blocks")},
         "left_alone": len(left_alone),
     }
 

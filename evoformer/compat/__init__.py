@@ -17,20 +17,23 @@ if TYPE_CHECKING:
 VARIABLE = "EVOFORMER_REPLACE"
 RUN_VARIABLE = "_EVOFORMER_RUN"  # the number of the process that `evoformer run` became
 LIBRARIES = ("deepspeed", "cuequivariance", "layers")
-# Each has an adapter of its name in `models`. The text starts the names of its layers' modules.
+# Each has an adapter of its name in `models`. The text starts the names of its modules.
 MODELS: dict[str, str | tuple[str, ...]] = {
     "boltz": "boltz.model.",
     "boltzgen": "boltzgen.model.",
     "protenix": ("protenix.model.", "protenix.openfold_local.model."),
-    "openfold3": "openfold3.core.model.",
+    "openfold3": ("openfold3.core.model.", "openfold3.projects.of3_all_atom.model"),
     "openfold": "openfold.model.",
-    "rf3": "rf3.model.",
+    "rf3": ("rf3.model.", "rf3.diffusion_samplers."),
     "esmfold": (
         "transformers.models.esm.modeling_esmfold",
         "transformers.models.esmfold2.modeling_",
         "esm.models.esmfold2.layers",
     ),
 }
+OUR_PREFIX = "_evoformer_"  # of what we keep on a model's modules
+# On those that `accelerate` chose. It survives a copy, and means nothing without us.
+MARK = f"{OUR_PREFIX}accelerated"
 STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "_startup")
 
 _said: set[str] = set()

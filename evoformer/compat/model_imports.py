@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -25,8 +26,8 @@ def find_spec(
             # It has found our stand-in. On that route it insists on bfloat16, and takes a sum
             # where without us it would take a mean.
             vars(module)["SHOULD_USE_CUEQUIVARIANCE"] = False
-        # Only a module that defines a layer has torch's import paid for already.
-        if "layers" in requested and any(map(_is_layer, vars(module).values())):
+        # Only once torch's import has been paid for.
+        if "layers" in requested and "torch" in sys.modules:
             from evoformer.compat.models.install import replace_for_all
 
             replace_for_all(module)
@@ -37,12 +38,11 @@ def find_spec(
 
     spec = specs.changed(name, path, change) if requested else None
     if spec and name == _PROTENIX_NORMS:
+        if "layers" in requested:
+            # Its own takes minutes to compile, and launches on a stream that no graph can hold.
+            os.environ.setdefault("LAYERNORM_TYPE", "torch")
         _choose_protenix_norm_first(spec.loader)
     return spec
-
-
-def _is_layer(value: object) -> bool:
-    return isinstance(value, type) and hasattr(value, "forward")
 
 
 def _choose_protenix_norm_first(loader: Any) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from evoformer.compat import model_of
-from evoformer.compat.models import initialiser, install, known
+from evoformer.compat.models import alignment, functions, initialiser, install, known
 from tests.clients import specimens, trial
 
 
@@ -49,23 +49,43 @@ def add(models, release, rows, declined=()):
     return faults
 
 
-def initialisers():
+def replaceable_functions():
     """Of the model that has been imported."""
     modules = [module for name, module in sys.modules.items() if model_of(name)]
-    return list(filter(None, map(initialiser.defined_in, modules)))
+    found = (functions.defined_in(module, name) for module in modules for name in FUNCTION_TRIALS)
+    return list(filter(None, found))
 
 
-def add_initialisers(functions, release, rows, declined=()):
-    """As `add` does. Our draws suit only code that copies them to the weights as they are."""
+def add_functions(found, release, rows, declined=()):
+    """As `add` does."""
     faults, by_key = [], {_key(row): row for row in rows}
-    for own in functions:
-        row = initialiser.row_of(own)._replace(is_served=initialiser.NAME not in declined)
+    for own in found:
+        row = functions.row_of(own)._replace(is_served=own.__name__ not in declined)
         if row.is_served and _key(row) not in by_key:
             print(f"Trying {row.name}", flush=True)
-            if drawn_by(own) != drawn_by(initialiser.with_quick_draws(own)):
-                faults.append(f"{row.name}: it gives other weights with our draws")
+            faults += [f"{row.name}: {fault}" for fault in FUNCTION_TRIALS[own.__name__](own)]
         _list([row], release, rows, by_key)
     return faults
+
+
+def initialiser_faults(own):
+    """Our draws suit only code that copies them to the weights as they are."""
+    if drawn_by(own) != drawn_by(initialiser.with_quick_draws(own)):
+        yield "it gives other weights with our draws"
+
+
+def alignment_faults(own):
+    """On weighted points far off centre, half of which fit their mirror image best."""
+    generator = torch.Generator().manual_seed(0)
+    moving, noise = 20 * torch.randn(2, 8, 100, 3, generator=generator)
+    fixed = (moving + noise / 4) @ torch.randn(8, 3, 3, generator=generator) + 300
+    weights, mask = torch.rand(2, 8, 100, generator=generator)
+    tensors = moving - 100, fixed, weights, (mask > 0.2).float()
+    if (own(*tensors) - alignment.aligned(*tensors)).abs().max() > 1e-3:
+        yield "it gives other coordinates than ours"
+
+
+FUNCTION_TRIALS = {initialiser.NAME: initialiser_faults, alignment.NAME: alignment_faults}
 
 
 def drawn_by(initialise):
@@ -112,14 +132,16 @@ def main():
     models, rows = specimens.of(package), known.load(options.table)
     if options.check:
         listed = {_key(row): row.is_served for row in rows}
-        needed = list(map(initialiser.row_of, initialisers()))
+        needed = list(map(functions.row_of, replaceable_functions()))
         for guard, layer in guarded(models):
             own, *parts = rows_of(guard, layer)
             needed += [own, *parts] if listed.get(_key(own), True) else []
         faults = [f"{row.name} is not known" for row in needed if _key(row) not in listed]
     else:
         faults = add(models, f"{package} {version}", rows, options.decline)
-        faults += add_initialisers(initialisers(), f"{package} {version}", rows, options.decline)
+        faults += add_functions(
+            replaceable_functions(), f"{package} {version}", rows, options.decline
+        )
     if faults:
         sys.exit("\n".join([*dict.fromkeys(faults), "The table is as it was."]))
     if not options.check:

@@ -67,6 +67,8 @@ def boltz(package="boltz"):
     if attention := find(f"{layers}.attentionv2.AttentionPairBias"):
         yield attention(SINGLE, None, 4, compute_pair_bias=False)
     yield find(f"{layers}.outer_product_mean.OuterProductMean")(SINGLE, 8, PAIR)
+    for version in "", "v2":
+        find(f"{package}.model.loss.diffusion{version}.weighted_rigid_align")
 
 
 def protenix():

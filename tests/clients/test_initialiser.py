@@ -192,7 +192,7 @@ def test_a_fork_keeps_its_initialiser_and_cannot_be_listed(tmp_path, replace):
     spec.loader.exec_module(fork := importlib.util.module_from_spec(spec))
     own, ours = replace(fork)
     assert ours is own
-    (fault,) = add_version.add_initialisers([own], "boltz 9", known.load(known.PATH))
+    (fault,) = add_version.add_functions([own], "boltz 9", known.load(known.PATH))
     assert "other weights" in fault
 
 

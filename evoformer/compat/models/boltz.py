@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from evoformer._torch import precision
 from evoformer.compat.models import fused, lineage, outer_product, settings
 from evoformer.compat.models.replacement import BATCH, Adapter, Draw, Replacement, Unserved
+from evoformer.compat.replay import roles
 
 _SINGLE_TRACK = ("pre_norm_s", "attention", "transition_s", "s_post_norm")
 
@@ -211,6 +212,13 @@ def pair_layers(layers: str, multiplications: str) -> tuple[Replacement, ...]:
     )
 
 
+def diffusion(module: str) -> tuple[roles.Role, ...]:
+    return (
+        roles.Sampler(module, "AtomDiffusion", "sample", steps="num_sampling_steps"),
+        roles.Denoiser(module, "DiffusionModule", changing=("r_noisy", "times")),
+    )
+
+
 ADAPTER = Adapter(
     (
         *pair_layers("boltz.model.layers", "triangular_mult"),
@@ -235,4 +243,13 @@ ADAPTER = Adapter(
         ),
     ),
     sources=("boltz.",),
+    roles=(
+        roles.Model("boltz.model.models.boltz2", "Boltz2"),
+        roles.Model("boltz.model.models.boltz1", "Boltz1"),
+        roles.Model("boltz.model.model", "Boltz1"),
+        roles.Block("boltz.model.layers.pairformer", "PairformerLayer"),
+        roles.Block("boltz.model.modules.trunk", "PairformerLayer"),
+        *diffusion("boltz.model.modules.diffusionv2"),
+        *diffusion("boltz.model.modules.diffusion"),
+    ),
 )

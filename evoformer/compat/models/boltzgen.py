@@ -2,5 +2,14 @@
 
 from evoformer.compat.models import boltz
 from evoformer.compat.models.replacement import Adapter
+from evoformer.compat.replay import roles
 
-ADAPTER = Adapter(boltz.pair_layers("boltzgen.model.layers", "triangular"), ("boltzgen.",))
+ADAPTER = Adapter(
+    boltz.pair_layers("boltzgen.model.layers", "triangular"),
+    sources=("boltzgen.",),
+    roles=(
+        roles.Model("boltzgen.model.models.boltz", "Boltz"),
+        roles.Block("boltzgen.model.layers.pairformer", "PairformerLayer"),
+        *boltz.diffusion("boltzgen.model.modules.diffusion"),
+    ),
+)

@@ -16,6 +16,7 @@ from evoformer._ops.pair_layers.multiplication import MULTIPLICATION
 from evoformer._ops.pair_layers.self_attention import SELF_ATTENTION
 from evoformer._ops.pair_layers.stages import wide
 from evoformer._ops.pair_layers.transition import TRANSITION
+from evoformer.compat.replay.recorder import as_one_step
 
 # Below this, torch's layer norm takes less time than our launch does.
 _SMALLEST_NORM = 2**22
@@ -68,6 +69,7 @@ def transition(norm: Any, up: Any, gate: Any, down: Any) -> Fused:
     return Fused(TRANSITION, _parameters([norm, up, gate, down]), norm.eps)
 
 
+@as_one_step
 def update(fused: Fused, x: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
     """`mask` has 1 for a real pair and 0 for padding. The options are dispatch.apply's."""
     if mask is not None and fused.masked_logit is not None:
@@ -100,10 +102,16 @@ def shared_dropout(dropout: Any, x: Tensor) -> Tensor:
 
 def layer_norm(norm: Any, x: Tensor) -> Tensor:
     """In x's dtype, whatever autocast says."""
+    return _normalise(x, _parameters([norm]), norm.eps)
+
+
+@as_one_step
+def _normalise(x: Tensor, weights: Sequence[Tensor | None], eps: float) -> Tensor:
     with torch.autocast(x.device.type, enabled=False):
-        return dispatch.apply(LAYER_NORM, x, None, _parameters([norm]), norm.eps)
+        return dispatch.apply(LAYER_NORM, x, None, weights, eps)
 
 
+@as_one_step
 def attend(
     q: Tensor,
     k: Tensor,

@@ -11,14 +11,11 @@ from torch import Tensor, nn
 
 from evoformer import _usage
 from evoformer._torch import precision, routing
-from evoformer.compat import say_once
+from evoformer.compat import MARK, OUR_PREFIX, say_once
 from evoformer.compat.models import probe, reach, structure, tracing, verdict
 from evoformer.compat.models.probe import Setting
 from evoformer.compat.models.replacement import Replacement
 from evoformer.compat.models.verdict import Refusal, Verdict
-
-# On the layers that `accelerate` chose. It survives a copy, and means nothing without us.
-MARK = f"{structure.OUR_PREFIX}accelerated"
 
 # These choose among a model's kernels, or how it spares memory, and change no result.
 IGNORED = frozenset(
@@ -81,7 +78,7 @@ class Guard:
         self._probed: dict[Hashable, str | None] = {}
         self._probes = 0
         self._number = len(_guards)
-        self._slot = f"{structure.OUR_PREFIX}finding_{self._number}"
+        self._slot = f"{OUR_PREFIX}finding_{self._number}"
         _guards.append(self)
 
         def forward(layer: Any, *positional: Any, **named: Any) -> Any:

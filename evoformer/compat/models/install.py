@@ -10,12 +10,15 @@ from types import ModuleType
 from torch import nn
 
 from evoformer import _usage
-from evoformer.compat import model_of
-from evoformer.compat.models.guard import MARK, Guard
+from evoformer.compat import MARK, model_of
+from evoformer.compat.models import alignment, reach
+from evoformer.compat.models.guard import Guard
 from evoformer.compat.models.probe import Setting
 from evoformer.compat.models.replacement import Adapter
+from evoformer.compat.replay import roles
 
 _guards: dict[type, Guard] = {}
+_cast: set[tuple[type, roles.Role]] = set()
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,14 @@ def accelerate(model: nn.Module) -> Accelerated:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
     replaced, left = [], {}
+    for package in {type(layer).__module__.partition(".")[0] for layer in model.modules()}:
+        for name, module in list(sys.modules.items()):
+            if name.startswith(f"{package}.") and model_of(name):
+                _give_roles(module)
+    owners = tuple(owner for owner, _ in _cast)
     for name, layer in model.named_modules():
+        if isinstance(layer, owners):
+            vars(layer)[MARK] = True
         guard = guard_of(layer)
         if guard is None:
             continue
@@ -61,6 +71,7 @@ def replace_for_all(module: ModuleType) -> None:
     """For a module that has just been imported."""
     for guard in _guards_in(module):
         guard.is_for_all = True
+    roles.for_all.update(_give_roles(module))
 
 
 def guard_of(layer: nn.Module) -> Guard | None:
@@ -89,6 +100,23 @@ def _guards_in(module: ModuleType) -> Iterator[Guard]:
             if owner not in _guards:
                 _guards[owner] = Guard(replacement, owner, adapter.sources)
             yield _guards[owner]
+
+
+def _give_roles(module: ModuleType) -> list[type]:
+    """To the classes that the module defines, which it returns."""
+    model, owners = model_of(module.__name__), []
+    assert model is not None
+    for role in _adapter(model).roles:
+        owner = vars(module).get(role.name)
+        if role.module == module.__name__ and isinstance(owner, type):
+            owners.append(owner)
+            if (owner, role) not in _cast:
+                _cast.add((owner, role))
+                if method := role.give_to(owner):
+                    reach.wrappers[method] = owner, method.__wrapped__  # the digest stays
+                if isinstance(role, roles.Sampler):
+                    alignment.replace_in(module)
+    return owners
 
 
 @functools.cache

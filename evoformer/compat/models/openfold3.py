@@ -7,8 +7,11 @@ from torch import Tensor
 
 from evoformer.compat.models import fused, lineage, settings
 from evoformer.compat.models.replacement import Adapter, Replacement
+from evoformer.compat.replay import roles
 
 _MODEL = "openfold3.core.model"
+_TEMPLATES = f"{_MODEL}.latent.template_module"
+_DIFFUSION = f"{_MODEL}.structure.diffusion_module"
 _MULTIPLICATION = f"{_MODEL}.layers.triangular_multiplicative_update"
 
 
@@ -96,4 +99,12 @@ ADAPTER = Adapter(
         ),
     ),
     sources=("openfold3.",),
+    roles=(
+        roles.Model("openfold3.projects.of3_all_atom.model", "OpenFold3"),
+        roles.Block(f"{_MODEL}.latent.pairformer", "PairFormerBlock"),
+        roles.TemplateLoop(_TEMPLATES, "TemplatePairStack"),
+        roles.Template(_TEMPLATES, "TemplatePairBlock", "_forward_single_template"),
+        roles.Sampler(_DIFFUSION, "SampleDiffusion", steps="noise_schedule"),
+        roles.Denoiser(_DIFFUSION, "DiffusionModule", changing=("xl_noisy", "t")),
+    ),
 )

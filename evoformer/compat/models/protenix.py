@@ -1,4 +1,4 @@
-"""Protenix, and its v2. Its attention with a pair bias is already fused, by torch."""
+"""Protenix, and its v2."""
 
 from functools import partial
 from typing import Any
@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from evoformer._torch import precision
 from evoformer.compat.models import fused, lineage, settings
-from evoformer.compat.models.replacement import Adapter, Draw, Replacement
+from evoformer.compat.models.replacement import BATCH, Adapter, Draw, Replacement
+from evoformer.compat.replay import roles
 
+_MODULES = "protenix.model.modules"
 _TRIANGULAR = "protenix.model.triangular"
 _BEFORE_1 = "protenix.openfold_local.model"  # where those layers were before version 1
 
@@ -69,6 +72,39 @@ def _block_example(block: Any, draw: Draw) -> dict[str, Any]:
     return {"s": s, "z": draw.pair(block.tri_mul_out.c_z), "pair_mask": draw.pair_mask()}
 
 
+def _attention(
+    layer: Any,
+    q_x: Tensor,
+    kv_x: Tensor,
+    attn_bias: Tensor,
+    trunked_attn_bias: Tensor | None = None,  # this and the next three are for atoms' windows
+    n_queries: int | None = None,
+    n_keys: int | None = None,
+    inf: float = 0,
+    inplace_safe: bool = False,
+) -> Tensor:
+    q = fused.by_head(layer.linear_q, q_x, layer.num_heads)
+    k, v = [fused.by_head(f, kv_x, layer.num_heads) for f in (layer.linear_k, layer.linear_v)]
+    bias = attn_bias if attn_bias.dim() == q.dim() else attn_bias.unsqueeze(-3)
+    out: Tensor = layer._wrap_up(fused.attend(q, k, v, [None, bias], layer.c_hidden), q_x)
+    return out
+
+
+def _fits_attention(layer: Any, q_x: Tensor, **rest: Any) -> bool:
+    """In exact float32, torch's own kernel is the faster."""
+    if rest.get("attn_bias") is None or (rest.get("n_queries") and rest.get("n_keys")):
+        return False
+    is_exact = precision.product_dtype(q_x) == torch.float32 and not precision.flags(q_x.dtype)
+    is_narrow = q_x.dtype.itemsize == 2 and precision.autocast_dtype(q_x) is None
+    is_plain = q_x.dim() >= 2 and not is_narrow and not (is_exact and q_x.is_cuda)
+    return is_plain and fused.is_worth_attending(q_x, rest["kv_x"], layer.c_hidden)
+
+
+def _attention_example(layer: Any, draw: Draw) -> dict[str, Any]:
+    bias = draw.normal(BATCH, layer.num_heads, draw.length, draw.length)
+    return {"q_x": draw.single(layer.c_q), "kv_x": draw.single(layer.c_k), "attn_bias": bias}
+
+
 ADAPTER = Adapter(
     (
         lineage.multiplication(f"{_TRIANGULAR}.triangular"),
@@ -79,14 +115,22 @@ ADAPTER = Adapter(
         lineage.triangle_attention(f"{_BEFORE_1}.triangular_attention"),
         lineage.biased_attention(f"{_BEFORE_1}.primitives"),
         Replacement(
-            "protenix.model.modules.primitives",
+            f"{_MODULES}.primitives",
+            ("Attention",),
+            _attention,
+            _attention_example,
+            _fits_attention,
+            called=(*(f"linear_{letter}" for letter in "qkvgo"), "sigmoid"),
+        ),
+        Replacement(
+            f"{_MODULES}.primitives",
             ("Transition",),
             _transition,
             lambda layer, draw: {"x": draw.pair(layer.c_in)},
             check=_check_transition,
         ),
         Replacement(
-            "protenix.model.modules.pairformer",
+            f"{_MODULES}.pairformer",
             ("PairformerBlock",),
             _block,
             _block_example,
@@ -97,4 +141,14 @@ ADAPTER = Adapter(
         ),
     ),
     sources=("protenix.",),
+    roles=(
+        roles.Model("protenix.model.protenix", "Protenix"),
+        roles.Block(f"{_MODULES}.pairformer", "PairformerBlock"),
+        roles.TemplateLoop(f"{_MODULES}.pairformer", "TemplateEmbedder"),
+        roles.Template(f"{_MODULES}.pairformer", "PairformerStack"),
+        roles.Sampler("protenix.model.protenix", "Protenix", "sample_diffusion", "noise_schedule"),
+        roles.Denoiser(
+            f"{_MODULES}.diffusion", "DiffusionModule", changing=("x_noisy", "t_hat_noise_level")
+        ),
+    ),
 )

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from evoformer.compat.replay.roles import Role
+
 BATCH = 2
 
 
@@ -87,3 +89,4 @@ class Adapter:
     replacements: tuple[Replacement, ...]
     # These start the names of the modules whose code is the model's own, and not a library's.
     sources: tuple[str, ...]
+    roles: tuple[Role, ...] = ()  # for replay

@@ -10,6 +10,7 @@ from torch import Tensor
 from evoformer._torch import precision
 from evoformer.compat.models import fused, lineage, settings
 from evoformer.compat.models.replacement import Adapter, Replacement
+from evoformer.compat.replay import roles
 
 _ATTENTION = "rf3.model.layers.attention"
 _PLAIN = {"use_cuequivariance": False}
@@ -108,4 +109,15 @@ ADAPTER = Adapter(
         ),
     ),
     sources=("rf3.", "foundry."),
+    roles=(
+        roles.Model("rf3.model.RF3", "RF3"),
+        roles.Model("rf3.model.RF3", "RF3WithConfidence"),
+        roles.Block("rf3.model.layers.pairformer_layers", "PairformerBlock"),
+        roles.Sampler(
+            "rf3.diffusion_samplers.inference_sampler",
+            "SampleDiffusion",
+            "sample_diffusion_like_af3",
+        ),
+        roles.Denoiser("rf3.model.RF3_structure", "DiffusionModule", changing=("X_noisy_L", "t")),
+    ),
 )

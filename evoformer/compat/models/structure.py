@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from evoformer.compat import OUR_PREFIX
 from evoformer.compat.models import reach
 from evoformer.compat.models.watch import Watch
 
-OUR_PREFIX = "_evoformer_"  # of what we keep on a layer
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 MEMBERS = ("_parameters", "_buffers", "_modules")
 WEIGHTS = ("weight", "bias")

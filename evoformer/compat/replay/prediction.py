@@ -1,0 +1,228 @@
+"""All that replay keeps, which is for one prediction and no longer. So none of it can go stale."""
+
+import contextlib
+import math
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from evoformer import _usage
+from evoformer._torch import routing
+from evoformer.compat import say_once
+from evoformer.compat.replay import Refused, RefusedForNow, ShortOfMemory, capture, is_wanted, state
+from evoformer.compat.replay.call import Call
+from evoformer.compat.replay.recording import Recording
+from evoformer.compat.replay.series import Series
+
+_Result = TypeVar("_Result")
+
+DEVICES = {"cuda"}  # a CPU never waits for its host
+_MOST_PAIRS = 512**2  # past this, a block keeps a GPU busy without a graph
+_MOST_RECORDINGS = 4  # of one class; uneven batches of samples need two
+_MOST_KINDS = 16  # of call to a denoiser, before its arguments count as always changing
+_MOST_REFUSALS = 3  # predictions in a row, after which a class is no longer recorded
+# Of the GPU's free memory. The sampler takes back the first if it runs out. Nothing can take back
+# the second, so it is no more than the allocator loses anyway.
+_DENOISER_SHARE, _SMALL_SHARE = 1 / 2, 1 / 32
+_BLOCK_TENSORS = 8  # what a block's graph holds, in copies of its inputs
+
+
+class _Thread(threading.local):
+    prediction: "Prediction | None" = None
+
+
+_thread = _Thread()
+_refusals: Counter[type] = Counter()
+# While a graph is captured, no other thread may draw random numbers on that GPU.
+_alone = threading.Lock()
+_under_way: list["Prediction"] = []
+
+
+def current() -> "Prediction | None":
+    return _thread.prediction
+
+
+@contextlib.contextmanager
+def predicting() -> Iterator["Prediction"]:
+    """Joins the prediction that is under way in this thread, if there is one."""
+    if _thread.prediction:
+        yield _thread.prediction
+        return
+    prediction = _thread.prediction = Prediction()
+    with _alone:
+        _under_way.append(prediction)
+    try:
+        yield prediction
+    finally:
+        _thread.prediction = None
+        _under_way.remove(prediction)
+        prediction.give_back()
+
+
+class Prediction:
+    def __init__(self) -> None:
+        self.is_replaying = is_wanted()
+        self.is_sampling = False  # for enough steps to repay a recording
+        self._is_busy = self._has_graphs = False
+        self._snapshots: dict[nn.Module, tuple[state.Snapshot, Hashable]] = {}
+        self._structures: dict[Hashable, int] = {}
+        self._steps: dict[Hashable, Series] = {}
+        self._blocks: dict[Hashable, Series] = {}
+        self._recorded: Counter[type] = Counter()
+        self._small_bytes = 0
+
+    def step(self, call: Call) -> Any:
+        """Of a denoiser. Its weights and its other arguments are constants."""
+        if not (self.is_sampling and self.is_plain(call)):
+            return self.with_memory(call.run)
+        snapshot, _ = self.snapshot(call.module)
+        key = call.module, call.key()
+        if key not in self._steps and len(self._steps) >= _MOST_KINDS:
+            self._say(call.module, Refused("its arguments change on each step"))
+            return self.with_memory(call.run)
+        return self.with_memory(partial(self._run, self._steps, key, call, snapshot, ()))
+
+    def block(self, call: Call) -> Any:
+        """Blocks of one structure share a recording, of which their weights are inputs."""
+        if (
+            not self.is_plain(call)
+            or max(math.prod(t.shape[:-1]) for t in call.inputs) > _MOST_PAIRS
+        ):
+            return call.run()
+        snapshot, structure = self.snapshot(call.module)
+        return self._run(self._blocks, (structure, call.key()), call, snapshot, snapshot.weights)
+
+    def is_plain(self, call: Call) -> bool:
+        """Whether it is a prediction's call on a GPU, which nothing else is watching."""
+        if self._is_busy or not (self.is_replaying and call.inputs):
+            return False
+        device = call.inputs[0].device
+        if device.type not in DEVICES or torch.is_grad_enabled() or call.module.training:
+            return False
+        return (
+            all(type(t) is Tensor and t.device == device and t.numel() for t in call.inputs)
+            and not (torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+            and not (torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
+            and not (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+        )
+
+    def snapshot(self, module: nn.Module) -> tuple[state.Snapshot, Hashable]:
+        """And a short name for its structure."""
+        found = self._snapshots.get(module)
+        if not (found and found[0].holds()):
+            snapshot = state.Snapshot(module)
+            # What was recorded of it holds the weights that it had.
+            self._forget_steps(lambda key, series: key[0] is module and bool(series.recording))
+            structure = snapshot.structure, snapshot.obstacle
+            number = self._structures.setdefault(structure, len(self._structures))
+            found = self._snapshots[module] = snapshot, number
+        return found
+
+    def with_memory(self, work: Callable[[], _Result]) -> _Result:
+        """For work that can be done twice. If it runs out of memory, it gets what we hold."""
+        try:
+            return work()
+        except torch.cuda.OutOfMemoryError:
+            if not self.free_memory():
+                raise
+        return work()
+
+    def free_memory(self) -> bool:
+        """Whether there was any."""
+        holders = [s for s in (*self._steps.values(), *self._blocks.values()) if s.recording]
+        for series in holders:
+            series.refuse(ShortOfMemory())
+        return bool(holders)
+
+    def take_a_little(self, size: int, device: torch.device) -> bool:
+        """Whether so many more bytes can be kept with no risk to the prediction."""
+        if device.type == "cuda":
+            if self._small_bytes + size > _SMALL_SHARE * capture.available_memory(device):
+                return False
+            self._small_bytes += size
+        return True
+
+    def give_a_little(self, size: int) -> None:
+        self._small_bytes = max(self._small_bytes - size, 0)
+
+    def note_write(self, address: int) -> None:
+        self._forget_steps(lambda _, s: s.recording is not None and address in s.recording.reads)
+
+    def end_sampling(self) -> None:
+        self.is_sampling = False
+        self._steps.clear()
+        self._recorded.clear()
+
+    def give_back(self) -> None:
+        """torch would keep a graph's memory, where no other tensor can use it."""
+        for kept in self._steps, self._blocks, self._snapshots:
+            kept.clear()
+        if self._has_graphs and not _under_way:
+            torch.cuda.empty_cache()
+
+    def _forget_steps(self, is_stale: Callable[[Any, Series], bool]) -> None:
+        for key in [key for key, series in self._steps.items() if is_stale(key, series)]:
+            del self._steps[key]
+
+    def _run(
+        self,
+        known: dict[Hashable, Series],
+        key: Hashable,
+        call: Call,
+        snapshot: state.Snapshot,
+        weights: Sequence[Tensor],
+    ) -> Any:
+        kind, is_block = type(call.module), known is self._blocks
+        if snapshot.obstacle:
+            self._say(call.module, Refused(snapshot.obstacle))
+            return call.run()
+        if _refusals[kind] >= _MOST_REFUSALS:
+            return call.run()
+        if key not in known:
+            known[key] = Series(partial(self._record, is_block), partial(self._refuse, call.module))
+        self._is_busy = True  # so a block inside it is part of its recording
+        try:
+            result, is_replayed = known[key].run(call, snapshot, weights)
+        finally:
+            self._is_busy = False
+        if is_replayed:
+            _usage.replayed["blocks" if is_block else "steps"] += 1
+            _refusals[kind] = 0
+        return result
+
+    def _record(self, is_block: bool, call: Call, weights: Sequence[Tensor]) -> Recording:
+        kind, device = type(call.module), call.inputs[0].device
+        if not routing.HAS_CUSTOM_OPS:
+            raise Refused("that needs torch 2.4 or later")
+        self._recorded[kind] += 1
+        if self._recorded[kind] > _MOST_RECORDINGS:
+            raise Refused("its weights or its arguments keep changing")
+        size = _BLOCK_TENSORS * sum(t.nbytes for t in call.inputs) + sum(w.nbytes for w in weights)
+        if is_block and not self.take_a_little(size, device):
+            raise ShortOfMemory
+        with _alone:
+            if len(_under_way) > 1:
+                raise RefusedForNow("another thread is predicting")
+            if device.type != "cuda":
+                return Recording(call, weights, room=2**62)
+            self._has_graphs = True
+            with torch.cuda.device(device):
+                room = int(_DENOISER_SHARE * capture.available_memory(device))
+                recording = Recording(call, weights, room)
+                recording.capture()
+            return recording
+
+    def _refuse(self, module: nn.Module, refusal: Refused) -> None:
+        _refusals[type(module)] += not isinstance(refusal, RefusedForNow)
+        self._say(module, refusal)
+
+    def _say(self, module: nn.Module, refusal: Refused) -> None:
+        kind = type(module)
+        name = f"{kind.__module__.partition('.')[0]}'s {kind.__name__}"
+        say_once(f"ran {name} as it is, with no replay: {refusal}")

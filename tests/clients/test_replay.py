@@ -1,0 +1,64 @@
+"""Whole predictions of the real models are the same with replay and without."""
+
+import pytest
+import torch
+
+import evoformer
+from benchmarks.predictions.predictor import seed_everything
+from evoformer import _usage
+from evoformer.compat.replay import VARIABLE, prediction
+from tests.clients.whole_models import MODELS
+
+STEPS = 12
+
+
+class Trial:
+    def __init__(self, name, device, monkeypatch, capsys):
+        self.predictor, self._patch, self._capsys = MODELS[name](device, True), monkeypatch, capsys
+        self.tokens = 90 if device == "cuda" else 9
+        evoformer.accelerate(self.predictor.model)
+
+    def predict(self, is_replayed, seed, extra_tokens, samples=2, templates=1, **options):
+        self._patch.setenv(VARIABLE, str(int(is_replayed)))
+        features = self.predictor.features(self.tokens + extra_tokens, seed, templates, msa_rows=8)
+        seed_everything(seed)
+        result = self.predictor.predict(features, 2, STEPS, samples, **options)
+        return result, torch.rand(4, device=result["coordinates"].device)
+
+    def expect_the_same(self, *case, **options):
+        """To the model's own noise, of which most have none. Gives what was replayed."""
+        _usage.replayed.clear()
+        expected, next_draw = self.predict(False, *case, **options)
+        assert not _usage.replayed
+        found, draw = self.predict(True, *case, **options)
+        assert "replay" not in self._capsys.readouterr().err
+        assert torch.equal(draw, next_draw)
+        if not all(torch.equal(found[name], expected[name]) for name in expected):
+            again, _ = self.predict(False, *case, **options)
+            for name, truth in expected.items():
+                noise = (again[name] - truth).float().norm()
+                assert (found[name] - truth).float().norm() <= 4 * noise, name
+        return dict(_usage.replayed)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def trial(request, monkeypatch, capsys):
+    monkeypatch.setattr(prediction, "DEVICES", {request.param})
+    monkeypatch.setattr(evoformer.compat, "_said", set())
+    return lambda name: Trial(name, request.param, monkeypatch, capsys)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_predictions_in_a_row(trial, name):
+    """Another input of the same shape, other weights, and then another size."""
+    trial = trial(name)
+    model = trial.predictor.model
+    checkpoint = {key: value.clone() for key, value in model.state_dict().items()}
+    replayed = [trial.expect_the_same(1, 0)]
+    for weight in model.parameters():
+        weight.data.mul_(0.9)
+    replayed.append(trial.expect_the_same(2, 0, templates=0))
+    model.load_state_dict(checkpoint)
+    replayed.append(trial.expect_the_same(3, 5, samples=1))
+    for counts in replayed:
+        assert counts["steps"] >= STEPS - 4 and counts["blocks"] >= 6
