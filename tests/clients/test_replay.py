@@ -1,11 +1,14 @@
 """Whole predictions of the real models are the same with replay and without."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import evoformer
 from benchmarks.predictions.predictor import seed_everything
 from evoformer import _usage
+from evoformer.compat.models import functions
 from evoformer.compat.replay import VARIABLE, prediction
 from tests.clients.whole_models import MODELS
 
@@ -62,3 +65,44 @@ def test_predictions_in_a_row(trial, name):
     replayed.append(trial.expect_the_same(3, 5, samples=1))
     for counts in replayed:
         assert counts["steps"] >= STEPS - 4 and counts["blocks"] >= 6
+
+
+@pytest.mark.parametrize(("name", "samples"), [("boltz2", 3), ("boltz1", 2)])
+def test_steering_and_batches_of_samples(trial, name, samples):
+    """Nine particles go in batches of five and four. Boltz-1's own cache needs even ones."""
+    options = {"use_potentials": True, "max_parallel_samples": 4, "num_gd_steps": 2}
+    replayed = trial(name).expect_the_same(1, 0, samples=samples, **options)
+    assert replayed["steps"] >= 2 * (STEPS - 3)
+
+
+@pytest.mark.parametrize("name", ["boltz2", "boltz1", "boltzgen"])
+def test_the_sampler_takes_one_svd_and_gives_the_same_structure(trial, name, monkeypatch):
+    trial = trial(name)
+    with mock.patch("torch.linalg.svd", side_effect=torch.linalg.svd) as svd:
+        monkeypatch.setattr(functions, "is_known", lambda _: True)
+        found = trial.predict(True, 1, 0)[0]["coordinates"]
+        assert svd.call_count == 1
+        monkeypatch.setattr(functions, "is_known", lambda _: False)
+        expected = trial.predict(True, 1, 0)[0]["coordinates"]
+        assert svd.call_count == 1 + STEPS
+    assert (found - expected).norm() < 1e-4 * expected.norm()
+
+
+def test_nans_still_stop_boltz(trial):
+    trial = trial("boltz2")
+    trial.predictor.model.structure_module.score_model.a_norm.weight.data[0] = torch.nan
+    with pytest.raises(torch.linalg.LinAlgError):
+        trial.predict(True, 1, 0)
+
+
+@pytest.mark.parametrize("name", ["protenix", "openfold3"])
+def test_empty_templates_are_computed_once(trial, name, monkeypatch):
+    trial = trial(name)
+    monkeypatch.setattr(prediction, "_MOST_PAIRS", 0)
+    counts = []
+    for templates in 4, 4, 1:  # the first may tune its chunks
+        before = _usage.calls["triangle_multiplicative_update"]
+        trial.predict(True, 1, 0, templates=templates)
+        counts.append(_usage.calls["triangle_multiplicative_update"] - before)
+    # Two templates fewer, in two passes of two blocks, which each multiply twice.
+    assert counts[1] - counts[2] == 16

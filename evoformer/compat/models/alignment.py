@@ -44,7 +44,7 @@ def replace_in(module: ModuleType) -> None:
 
 def aligned(moving: Tensor, fixed: Tensor, weights: Tensor, mask: Tensor) -> Tensor:
     """`moving`, turned and shifted to lie nearest to `fixed`. Both are [samples, atoms, 3]."""
-    shares = (weights * mask).unsqueeze(-1)
+    shares = (weights * mask).unsqueeze(-1).double()
     points = torch.cat([moving, fixed], -1).double()
     centres = (points * shares).sum(1, keepdim=True) / shares.sum(1, keepdim=True)
     moving_centred, fixed_centred = (points - centres).chunk(2, -1)
