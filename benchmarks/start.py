@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 
 import evoformer
-from benchmarks import boltz_forward
+from benchmarks.predictions import boltz
 from tests.clients import shrunk
 
 MODELS = ("boltz", "protenix")
@@ -82,7 +82,7 @@ def prepared(model: str, folder: Path) -> Path:
             command, variables, _ = shrunk.protenix(folder, "protenix_base_default_v1.0.0")
         else:
             command, variables, _ = shrunk.boltz(folder)
-            full, path = boltz_forward.full_model(torch.device("cpu")), folder / "boltz2_conf.ckpt"
+            full, path = boltz.build("cpu", is_small=False).model, folder / "boltz2_conf.ckpt"
             small = torch.load(path, weights_only=False)
             training = {"training_args": small["hyper_parameters"]["training_args"]}
             settings = dict(full.hparams) | training
