@@ -7,7 +7,9 @@ import random
 import sys
 from collections.abc import Hashable, Iterator
 from itertools import chain
+from numbers import Number
 from operator import is_
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -17,14 +19,15 @@ from torch.nn.modules import module as torch_module
 from evoformer._torch import precision
 from evoformer.compat import MARK, OUR_PREFIX
 
-_SCALARS = (bool, int, float, str, torch.dtype, torch.device, type(None))
+_SCALARS = (bool, int, float, str, torch.dtype, torch.device, type(None), Number)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _TORCH_STATE = frozenset(vars(nn.Module())) - {"training"}
 _LONGEST_LIST = 64  # a longer one is a record of the input, and not an argument of the network
+_DEEPEST = 8
 PLAIN_TENSORS = (Tensor, nn.Parameter)
 
 
-def frozen(value: Any) -> Any:
+def frozen(value: Any, depth: int = 0) -> Any:
     """A tensor counts by its place in memory, and an object that we cannot read by its identity."""
     if isinstance(value, Tensor):
         if type(value) not in PLAIN_TENSORS or value.layout != torch.strided:
@@ -32,12 +35,25 @@ def frozen(value: Any) -> Any:
         return value.data_ptr(), value.shape, value.stride(), value.dtype
     if isinstance(value, _SCALARS):
         return type(value), value
+    if depth == _DEEPEST:
+        return id(value)
     if isinstance(value, dict):
-        return tuple(value), tuple(map(frozen, value.values()))
+        return tuple(value), *(frozen(item, depth + 1) for item in value.values())
     if isinstance(value, tuple | list):
-        return tuple(map(frozen, value)) if len(value) <= _LONGEST_LIST else (id(value), len(value))
+        is_short = len(value) <= _LONGEST_LIST
+        return (
+            tuple(frozen(item, depth + 1) for item in value)
+            if is_short
+            else (id(value), len(value))
+        )
+    if type(value) is torch.distributions.Bernoulli:  # each layer's dropout may have its own
+        return type(value), repr(value.probs.tolist())
     if isinstance(value, functools.partial):
-        return id(value.func), frozen(value.args), frozen(value.keywords)
+        return frozen((value.func, value.args, value.keywords), depth + 1)
+    if isinstance(value, FunctionType):  # each layer may make its own, from the same code
+        closure = [cell.cell_contents for cell in value.__closure__ or () if cell != CellType()]
+        options = value.__defaults__, value.__kwdefaults__, closure
+        return value.__code__, id(value.__globals__), frozen(options, depth + 1)
     return id(value)
 
 
