@@ -78,8 +78,8 @@ def test_steering_and_batches_of_samples(trial, name, samples):
 @pytest.mark.parametrize("name", ["boltz2", "boltz1", "boltzgen"])
 def test_the_sampler_takes_one_svd_and_gives_the_same_structure(trial, name, monkeypatch):
     trial = trial(name)
+    trial.predictor.matmul_precision = "highest"  # or the model's alignment would round to TF32
     with mock.patch("torch.linalg.svd", side_effect=torch.linalg.svd) as svd:
-        monkeypatch.setattr(functions, "is_known", lambda _: True)
         found = trial.predict(True, 1, 0)[0]["coordinates"]
         assert svd.call_count == 1
         monkeypatch.setattr(functions, "is_known", lambda _: False)
