@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import sys
 import weakref
 
 import pytest
@@ -178,6 +179,25 @@ def test_known_code_is_never_run_to_judge_it(block, monkeypatch):
     with torch.autocast("cpu", BF16):
         block(Z, MASK)
     assert _usage.calls == ONE_OF_EACH
+
+
+@pytest.mark.parametrize("name", ["multiply", "attend"])
+def test_a_repeated_call_is_cheap_to_guard_and_adapt(block, name):
+    """In Python calls, which unlike a clock do not vary with the machine's load."""
+    evoformer.accelerate(block)
+    layer, called = getattr(block, name), []
+    layer(Z, MASK)
+
+    def count(frame, event, _):
+        if event == "call" and "/evoformer/compat/" in frame.f_back.f_code.co_filename:
+            called.append(frame.f_code.co_name)
+
+    sys.setprofile(count)
+    try:
+        layer(Z, MASK)
+    finally:
+        sys.setprofile(None)
+    assert "holds" in called and "__getattr__" not in called and len(called) < 30, called
 
 
 def test_a_model_that_has_run_is_freed_at_once(block):

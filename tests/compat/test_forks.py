@@ -130,7 +130,18 @@ def _hook_on_all(_, monkeypatch):
 
 def _hook_in_a_new_dictionary(block, _):
     block.multiply.linear_g._forward_hooks = type(block._forward_hooks)()
+    block(Z, MASK)
     block.multiply.linear_g.register_forward_hook(lambda *given: -given[-1])
+
+
+def _in_front_of(module, name, value):
+    """Python finds this, though torch's own dictionaries still hold the old one."""
+    vars(module)[name] = value
+
+
+def _negated_weights(_, monkeypatch):
+    negated = property(lambda self: -self._parameters["weight"])
+    monkeypatch.setattr(primitives().Linear, "weight", negated, raising=False)
 
 
 CHANGES = {
@@ -158,6 +169,13 @@ EAGER_CHANGES = {
     "a function's code": _other_code,
     "a default": lambda _, patch: patch.setattr(primitives().softmax, "__defaults__", (3,)),
     "a hook on every module": _hook_on_all,
+    "a weight in front of a parameter": lambda b, _: _in_front_of(
+        b.multiply.linear_g, "weight", normal((16, 16))
+    ),
+    "a module in front of a child": lambda b, _: _in_front_of(
+        b.attend.mha, "linear_g", b.attend.mha.linear_q
+    ),
+    "a property in front of a parameter": _negated_weights,
 }
 
 
@@ -178,6 +196,14 @@ def test_a_change_after_the_first_call_is_seen(block, change, monkeypatch):
     expected = own_result(block, Z, MASK)
     assert (expected - before).abs().max() > 0.01
     close(block(Z, MASK), expected)
+
+
+@pytest.mark.parametrize("data", [torch.ones(12, 16), torch.ones(16, 16, dtype=torch.int8)])
+def test_a_weight_whose_data_changes_its_shape_or_dtype_is_seen(block, data):
+    evoformer.accelerate(block.requires_grad_(False))
+    block(Z, MASK)
+    block.multiply.linear_g.weight.data = data
+    assert list(evoformer.accelerate(block).left) == ["multiply"]
 
 
 def test_a_patch_that_is_taken_back_gives_the_layer_back(block):

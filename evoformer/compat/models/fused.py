@@ -38,10 +38,8 @@ class Fused(NamedTuple):
 
 
 def stacked(*linears: Any) -> Linear:
-    weight = torch.cat([linear.weight for linear in linears])
-    if linears[0].bias is None:
-        return Linear(weight)
-    return Linear(weight, torch.cat([linear.bias for linear in linears]))
+    found: Any = _parameters(linears)
+    return Linear(torch.cat(found[::2]), None if found[1] is None else torch.cat(found[1::2]))
 
 
 def halves(linear: Any) -> list[Linear]:
@@ -60,7 +58,7 @@ def self_attention(
     norm: Any, projections: Sequence[Any], gate: Any, out: Any, is_ending: bool, inf: float
 ) -> Fused:
     """`projections` give q, k, v and the pair bias."""
-    matrices = [linear.weight for linear in projections]
+    matrices = _parameters(projections)[::2]
     weights = (*_parameters([norm]), *matrices, *_parameters([gate, out]))
     return Fused(SELF_ATTENTION, weights, norm.eps, is_ending, -inf)
 
@@ -74,7 +72,7 @@ def update(fused: Fused, x: Tensor, mask: Tensor | None = None, **options: Any) 
     """`mask` has 1 for a real pair and 0 for padding. The options are dispatch.apply's."""
     if mask is not None and fused.masked_logit is not None:
         # Added, as the models do it, so that even padding gets the gradient that it had.
-        mask = (1 - mask.float()) * fused.masked_logit
+        mask = torch.rsub(mask.float(), fused.masked_logit, alpha=fused.masked_logit)
     options = {"is_transposed": fused.is_transposed, **options}
     return dispatch.apply(fused.layer, x, mask, fused.weights, fused.eps, **options)
 
@@ -157,17 +155,21 @@ def by_head(linear: Any, x: Tensor, heads: int) -> Tensor:
 
 
 def is_pair(x: Tensor, mask: object = None) -> bool:
-    return x.dim() >= 3 and x.shape[-3] == x.shape[-2] and is_mask_of(x, mask, 2)
+    shape = x.shape
+    return len(shape) >= 3 and shape[-3] == shape[-2] and is_mask_of(x, mask, 2)
 
 
 def is_mask_of(x: Tensor, mask: object, least_rank: int = 0) -> bool:
     """Whether it has a value for each token of x, or broadcasts to that, and needs no gradient."""
     if not isinstance(mask, Tensor):
         return mask is None
-    fits = least_rank <= mask.dim() < x.dim() and not mask.requires_grad
-    for axis in range(-min(mask.dim(), x.dim() - 1), 0):
-        fits = fits and (mask.shape[axis] == 1 or mask.shape[axis] == x.shape[axis - 1])
-    return fits
+    sizes, shape = mask.shape, x.shape
+    if mask.requires_grad or not least_rank <= len(sizes) < len(shape):
+        return False
+    for axis in range(-len(sizes), 0):
+        if sizes[axis] != 1 and sizes[axis] != shape[axis - 1]:
+            return False
+    return True
 
 
 def is_worth_a_norm(x: Tensor) -> bool:
@@ -181,7 +183,18 @@ def is_worth_attending(q: Tensor, kv: Tensor, width: int) -> bool:
 
 
 def _parameters(modules: Sequence[Any]) -> tuple[Tensor | None, ...]:
+    """The weight and the bias of each. nn.Module.__getattr__ would take most of a call's time."""
     found: list[Tensor | None] = []
     for module in modules:
-        found += [None, None] if module is None else [module.weight, module.bias]
+        if module is None:
+            found += None, None
+        elif type(module) is Linear:
+            found += module.weight, module.bias
+        else:
+            state = module.__dict__  # FSDP keeps them here
+            held = state["_parameters"]
+            found += (
+                held["weight"] if "weight" in held and "weight" not in state else module.weight,
+                held["bias"] if "bias" in held and "bias" not in state else module.bias,
+            )
     return tuple(found)

@@ -19,22 +19,25 @@ ATTENTIONS = tuple(f"TriangleAttention{end}" for end in ("", "StartingNode", "En
 
 
 def multiplication_of(layer: Any) -> fused.Fused:
-    if "linear_ab_p" in layer._modules:
-        values, gates = layer.linear_ab_p, layer.linear_ab_g
+    parts = layer._modules  # ten times as fast as its attributes
+    if "linear_ab_p" in parts:
+        values, gates = parts["linear_ab_p"], parts["linear_ab_g"]
     else:
-        values = fused.stacked(layer.linear_a_p, layer.linear_b_p)
-        gates = fused.stacked(layer.linear_a_g, layer.linear_b_g)
+        values = fused.stacked(parts["linear_a_p"], parts["linear_b_p"])
+        gates = fused.stacked(parts["linear_a_g"], parts["linear_b_g"])
     return fused.multiplication(
-        layer.layer_norm_in, values, gates,
-        layer.layer_norm_out, layer.linear_z, layer.linear_g, not layer._outgoing,
+        parts["layer_norm_in"], values, gates,
+        parts["layer_norm_out"], parts["linear_z"], parts["linear_g"], not layer._outgoing,
     )  # fmt: skip
 
 
 def attention_of(layer: Any) -> fused.Fused:
-    heads, bias = layer.mha, _bias_projection(layer)
-    projections = heads.linear_q, heads.linear_k, heads.linear_v, bias
+    norm, heads = layer._modules["layer_norm"], layer._modules["mha"]._modules
+    projections = heads["linear_q"], heads["linear_k"], heads["linear_v"], _bias_projection(layer)
+    # With no gating, it is None and no child.
+    gate = heads.get("linear_g")
     return fused.self_attention(
-        layer.layer_norm, projections, heads.linear_g, heads.linear_o, not layer.starting, layer.inf
+        norm, projections, gate, heads["linear_o"], not layer.starting, layer.inf
     )
 
 
@@ -64,7 +67,7 @@ def check_triangles(block: Any) -> None:
 
 
 def _bias_projection(layer: Any) -> Any:
-    return layer.linear_z if "linear_z" in layer._modules else layer.linear
+    return layer._modules["linear_z" if "linear_z" in layer._modules else "linear"]
 
 
 def multiplication(module: str, classes: tuple[str, ...] = MULTIPLICATIONS) -> Replacement:

@@ -46,6 +46,7 @@ def parts_of(
         holds |= {n: WEIGHT if n in WEIGHTS else "parameter" for n in module._parameters}
         holds |= dict.fromkeys(module._buffers, "buffer")
         holds |= {n: _child(prefix + n, child, called) for n, child in module._modules.items()}
+        holds |= dict.fromkeys(_hidden_members(module), "hidden member")
         holds |= {name: CALLED for name in holds if prefix + name in called}
         is_intercepted = "forward" in state or any(map(state.get, HOOKS))
         yield Part(path, module, reach.read(type(module), forward, sources), holds, is_intercepted)
@@ -60,6 +61,12 @@ def _state_of(module: nn.Module) -> dict[str, Any]:
     """Its attributes, less those that torch gives it."""
     torchs = "training", *getattr(type(module), "__constants__", ())
     return {name: value for name, value in _attributes(module).items() if name not in torchs}
+
+
+def _hidden_members(module: nn.Module) -> list[str]:
+    """Those that its own code would not find. Ours reads them from torch's dictionaries."""
+    names = [name for name in module._modules if name in vars(module)]
+    return names + [n for n in (*module._modules, *module._parameters) if hasattr(type(module), n)]
 
 
 def weights_of(module: nn.Module) -> Iterator[Tensor]:
@@ -100,6 +107,8 @@ class Snapshot:
         for part in parts:
             self._watch.include(part.code.watch)
             self._note_members(part.module)
+        for name in MEMBERS:
+            self._watch.size(vars(layer)[name])
         for part in parts[1:]:
             self._note_part(part)
         # What a hook or a wrapper keeps on the layer is its own affair, and may change on any call.
@@ -120,8 +129,6 @@ class Snapshot:
         return self._watch.holds()
 
     def _note_members(self, module: nn.Module) -> None:
-        for name in MEMBERS:
-            self._watch.size(vars(module)[name])
         for name in module._modules:
             self._watch.entry(module._modules, name)
         for name in module._parameters:
@@ -134,7 +141,7 @@ class Snapshot:
         _forward_of(self._watch.attribute(part.module, "__class__"), self._watch)
         self._watch.size(state)
         for name in *HOOKS, *MEMBERS:
-            self._watch.size(self._watch.entry(state, name))
+            self._watch.container(state, name)
         if not part.is_intercepted:
             for name in _attributes(part.module):
                 self._note(state, name, is_weight=name in WEIGHTS)

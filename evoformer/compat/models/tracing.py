@@ -50,11 +50,11 @@ def read_again(layer: nn.Module, outline: Outline) -> int:
             count += 1 if getattr(module, name).__code__ else 0
         for name in dictionaries:
             count += 1 if len(state[name]) else 0
-    for space, key, value in zip(*watch.entries):  # noqa: B905
+    for space, key, value in watch.entries:
         count += 1 if space[key] is value else 0
-    for space, key in zip(*watch.absences):  # noqa: B905
+    for space, key in watch.absences:
         count += 1 if key in space else 0
-    for container in watch.sizes[0]:
+    for container, _ in watch.sizes:
         count += 1 if len(container) else 0
     for name in structure.HOOKS:
         count += 1 if len(getattr(torch_module, f"_global{name}")) else 0

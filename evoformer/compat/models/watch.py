@@ -1,78 +1,87 @@
 """Remembers what a verdict rests on, and tells in microseconds whether all of it still holds."""
 
 from collections.abc import Sized
-from operator import attrgetter, contains, getitem, is_
 from typing import Any
-
-_traits_of = attrgetter("__class__", "shape", "dtype")
-_version_of = attrgetter("_version")
 
 
 class Watch:
-    """Its facts are in parallel lists, so that `holds` runs no Python for each."""
+    """Its facts are plain tuples, a list for each kind, since `holds` runs on every call."""
 
     def __init__(self) -> None:
-        self._seen: set[tuple[str, int, object]] = set()
-        self.entries: tuple[list[Any], list[Any], list[object]] = [], [], []
-        self.attributes: tuple[list[object], list[str], list[object]] = [], [], []
-        self.absences: tuple[list[Any], list[str]] = [], []
-        self.sizes: tuple[list[Sized], list[int]] = [], []
-        self._weights: tuple[list[Any], list[str], list[object]] = [], [], []
-        self._tensors: tuple[list[object], list[int]] = [], []
+        self._seen: set[tuple[int, int, object]] = set()
+        self.entries: list[tuple[Any, Any, object]] = []
+        self.absences: list[tuple[Any, str]] = []
+        self.sizes: list[tuple[Sized, int]] = []
+        self._attributes: list[tuple[object, str, object]] = []
+        self._empties: list[tuple[Any, str]] = []
+        self._weights: list[tuple[Any, str, Any, object, object]] = []
+        self._versions: list[tuple[Any, int]] = []
 
     def entry(self, space: Any, key: Any) -> Any:
         """space[key], which is to stay the same object."""
-        self._add("entry", self.entries, space, key, space[key])
+        self._add(self.entries, (space, key, space[key]))
         return space[key]
 
     def attribute(self, owner: object, name: str) -> Any:
-        self._add("attribute", self.attributes, owner, name, getattr(owner, name))
+        self._add(self._attributes, (owner, name, getattr(owner, name)))
         return getattr(owner, name)
 
     def absence(self, space: Any, key: str) -> None:
-        self._add("absence", self.absences, space, key)
+        self._add(self.absences, (space, key))
 
     def size(self, container: Sized) -> None:
-        self._add("size", self.sizes, container, len(container))
+        self._add(self.sizes, (container, len(container)))
+
+    def container(self, space: Any, key: str) -> None:
+        """space[key] is to keep its size. Only an empty one may give way to another."""
+        if space[key]:
+            self.size(self.entry(space, key))
+        else:
+            self._add(self._empties, (space, key))
 
     def weight(self, space: Any, key: str) -> None:
-        """It may become another tensor, as under FSDP, but of the same type, shape and dtype."""
-        self._add("weight", self._weights, space, key, _traits_of(space[key]))
+        """It may become another tensor, as under FSDP, but of the same type, dtype and shape."""
+        weight = space[key]
+        self._add(self._weights, (space, key, type(weight), weight.dtype, weight.shape))
 
     def contents(self, tensor: Any) -> None:
         """Nothing is to be written to it."""
-        self._add("contents", self._tensors, tensor, tensor._version)
+        self._add(self._versions, (tensor, tensor._version))
 
     def include(self, other: "Watch") -> None:
-        for fact in zip(*other.entries, strict=True):
-            self._add("entry", self.entries, *fact)
-        for fact in zip(*other.attributes, strict=True):
-            self._add("attribute", self.attributes, *fact)
-        for absence in zip(*other.absences, strict=True):
-            self._add("absence", self.absences, *absence)
-        for size in zip(*other.sizes, strict=True):
-            self._add("size", self.sizes, *size)
+        for name, facts in vars(other).items():
+            for fact in facts if isinstance(facts, list) else ():
+                self._add(getattr(self, name), fact)
 
     def holds(self) -> bool:
-        spaces, keys, values = self.entries
-        owners, names, attributes = self.attributes
-        containers, sizes = self.sizes
-        holders, weights, traits = self._weights
-        tensors, versions = self._tensors
         try:
-            return (
-                list(map(len, containers)) == sizes
-                and all(map(is_, map(getitem, spaces, keys), values))
-                and all(map(is_, map(getattr, owners, names), attributes))
-                and not any(map(contains, *self.absences))
-                and list(map(_traits_of, map(getitem, holders, weights))) == traits
-                and (not tensors or list(map(_version_of, tensors)) == versions)
-            )
+            for space, key, value in self.entries:
+                if space[key] is not value:
+                    return False
+            for space, key in self._empties:
+                if space[key]:
+                    return False
+            for container, size in self.sizes:
+                if len(container) != size:
+                    return False
+            for owner, name, value in self._attributes:
+                if getattr(owner, name) is not value:
+                    return False
+            for space, key in self.absences:
+                if key in space:
+                    return False
+            for space, key, kind, dtype, shape in self._weights:
+                weight = space[key]
+                if type(weight) is not kind or weight.dtype is not dtype or weight.shape != shape:
+                    return False
+            for tensor, version in self._versions:
+                if tensor._version != version:
+                    return False
         except (AttributeError, LookupError):
             return False
+        return True
 
-    def _add(self, kind: str, columns: tuple[list[Any], ...], *fact: Any) -> None:
-        if (key := (kind, id(fact[0]), fact[1])) not in self._seen:
+    def _add(self, facts: list[Any], fact: tuple[Any, ...]) -> None:
+        if (key := (id(facts), id(fact[0]), fact[1])) not in self._seen:
             self._seen.add(key)
-            for column, item in zip(columns, fact, strict=True):
-                column.append(item)
+            facts.append(fact)
