@@ -7,6 +7,7 @@ from evoformer.compat import (
     RUN_VARIABLE,
     STARTUP_FOLDER,
     OwnFinder,
+    collector,
     model_of,
     own_name,
     requested_libraries,
@@ -27,6 +28,7 @@ _LIBRARY_OF_PACKAGE = {
     "cuequivariance_ops_torch": "cuequivariance",
 }
 _OP_PACKAGES = ("deepspeed.ops.deepspeed4science", "cuequivariance_torch")
+_SLOW_TO_START = ("boltz", "boltzgen", "protenix", "openfold3", "rf3")
 # These refuse their DeepSpeed route unless CUTLASS_PATH names a folder, and never read from it.
 _CHECK_FOR_CUTLASS = ("protenix", "intellifold")
 
@@ -49,6 +51,8 @@ class Finder(OwnFinder):
             return own_name.find_spec()
         if name in _CHECK_FOR_CUTLASS and "deepspeed" in self._libraries:
             os.environ.setdefault("CUTLASS_PATH", STARTUP_FOLDER)
+        if name in _SLOW_TO_START and "layers" in self._libraries:
+            collector.slow_down()
         library = _LIBRARY_OF_PACKAGE.get(name.partition(".")[0])
         model = model_of(name)
         if (library or model) and self._refusal:

@@ -1,7 +1,6 @@
 """Speeds up the initialiser that models have from OpenFold, which takes most of their start.
 
-No draw is skipped or put off. Weights and generators end as they would have, so it does not
-matter whether a checkpoint follows, or what it holds.
+Weights and generators end as they would have, whether or not a checkpoint follows.
 """
 
 import functools

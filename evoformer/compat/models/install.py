@@ -116,6 +116,11 @@ def _give_roles(module: ModuleType) -> list[type]:
                     reach.wrappers[method] = owner, method.__wrapped__  # the digest stays
                 if isinstance(role, roles.Sampler):
                     alignment.replace_in(module)
+                if hasattr(owner, "load_from_checkpoint"):
+                    # Not above, since only with Lightning is there sure to be a NumPy.
+                    from evoformer.compat.models import checkpoints
+
+                    checkpoints.replace_in(owner)
     return owners
 
 

@@ -10,7 +10,10 @@ import importlib
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+
+from evoformer.compat.models import checkpoints
 
 # How far SciPy's sample may be from the plain formula's, before it is scaled.
 MARGIN = 2.0**-44
@@ -31,6 +34,8 @@ class Float32Truncnorm:
         # At a scale of 0, SciPy draws nothing. Near float32's limits, NumPy's casts would warn.
         if not (loc == 0 and 1e-15 < scale < 1e15 and self._agrees(a, b)):
             return self._truncnorm.rvs(a=a, b=b, loc=loc, scale=scale, size=size)
+        if checkpoints.is_loading():
+            return self._skip(size)
         samples = np.empty(size, np.float32)
         places, quantiles = [], []
         for start in range(0, size, _CHUNK):
@@ -45,9 +50,15 @@ class Float32Truncnorm:
             samples[places] = self._truncnorm.ppf(quantiles, a, b) * scale
         return samples
 
+    def _skip(self, size: int) -> NDArray[np.float32]:
+        for start in range(0, size, _CHUNK):
+            self._truncnorm.random_state.random(min(_CHUNK, size - start))
+        return np.broadcast_to(np.float32("nan"), size)
+
     def _invert(self, uniform: NDArray[np.float64], a: float, b: float) -> Any:
         below, within = self._special.ndtr(a), self._special.ndtr(b) - self._special.ndtr(a)
-        return self._special.ndtri(below + uniform * within)
+        # torch's erfinv is twice as fast as SciPy's ndtri.
+        return torch.from_numpy(uniform * (2 * within) + (2 * below - 1)).erfinv_().numpy() * 2**0.5
 
     def _try(self, a: float, b: float) -> bool:
         """Whether this version of SciPy draws as we expect, and well within the margin."""

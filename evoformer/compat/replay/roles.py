@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from evoformer._torch import routing
-from evoformer.compat import MARK
+from evoformer.compat import MARK, collector
 from evoformer.compat.replay import prediction, sampler
 from evoformer.compat.replay.call import Call
 from evoformer.compat.replay.templates import Templates
@@ -49,7 +49,10 @@ class _Method(Role):
 
         @functools.wraps(own)
         def method(holder: Any, *positional: Any, **named: Any) -> Any:
-            if routing.is_compiling() or not self._applies(owner, holder):
+            if routing.is_compiling():
+                return own(holder, *positional, **named)
+            collector.restore()
+            if not self._applies(owner, holder):
                 return own(holder, *positional, **named)
             return self._run(own, holder, positional, named)
 

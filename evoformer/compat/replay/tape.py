@@ -80,6 +80,7 @@ class Tape:
 
 
 _AS_IT_IS = contextlib.nullcontext()
+_NESTED = tuple, list, dict
 
 
 def autocast(device: torch.device, dtype: torch.dtype | None) -> torch.autocast:
@@ -87,15 +88,15 @@ def autocast(device: torch.device, dtype: torch.dtype | None) -> torch.autocast:
     return torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
 
 
-def leaves(value: Any, kind: type) -> Iterator[Any]:
+def leaves(value: Any, kind: Any) -> Iterator[Any]:
     """Not torch's pytree, which is several times slower."""
     if isinstance(value, kind):
         yield value
-    elif isinstance(value, tuple | list | dict):
+    elif isinstance(value, _NESTED):
         for item in value.values() if isinstance(value, dict) else value:
             if isinstance(item, kind):
                 yield item
-            elif isinstance(item, tuple | list | dict):
+            elif isinstance(item, _NESTED) and item:
                 yield from leaves(item, kind)
 
 
@@ -105,7 +106,7 @@ def replaced(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
         return change(value)
     if isinstance(value, dict):
         return type(value)((key, replaced(item, kind, change)) for key, item in value.items())
-    if not isinstance(value, tuple | list):
+    if not isinstance(value, _NESTED):
         return value
     items = [replaced(item, kind, change) for item in value]
     return value._make(items) if hasattr(value, "_make") else type(value)(items)
