@@ -23,7 +23,7 @@ from benchmarks.predictions import boltz
 from tests.clients import shrunk
 
 MODELS = ("boltz", "protenix")
-WITHOUT, OWN_DRAWS, OURS = "without evoformer", "evoformer, SciPy's draws", "evoformer"
+WITHOUT, OWN_DRAWS, OURS = "without evoformer", "evoformer, the model's draws", "evoformer"
 
 # The model's console script, which notes when it has been imported and first calls a module.
 SCRIPT = """\
@@ -36,8 +36,8 @@ def note():
     pathlib.Path("moments.json").write_text(json.dumps(moments))
 
 if {keeps_own_draws}:
-    from evoformer.compat.models import initialiser
-    initialiser.replace_in = lambda module: None
+    from evoformer.compat.models import checkpoints, initialiser
+    initialiser.replace_in = checkpoints.replace_in = lambda _: None
 (entry,) = importlib.metadata.entry_points(group="console_scripts", name={program!r})
 command = entry.load()
 note()

@@ -2,9 +2,8 @@
 
 evoformer.pth or _startup/sitecustomize.py -> hook -> deepspeed, cuequivariance or models
 
-While EVOFORMER_REPLACE is set, every Python process imports this file, hook.py, collector.py and
-own_name.py, so they import next to nothing. A Python that is too old runs this one, so it keeps to
-3.7's syntax.
+Every Python process imports this file, hook.py and own_name.py while EVOFORMER_REPLACE is set, so
+they import next to nothing. A Python that is too old runs this one, so it keeps to 3.7's syntax.
 """
 
 import os

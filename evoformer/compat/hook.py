@@ -7,7 +7,6 @@ from evoformer.compat import (
     RUN_VARIABLE,
     STARTUP_FOLDER,
     OwnFinder,
-    collector,
     model_of,
     own_name,
     requested_libraries,
@@ -52,6 +51,8 @@ class Finder(OwnFinder):
         if name in _CHECK_FOR_CUTLASS and "deepspeed" in self._libraries:
             os.environ.setdefault("CUTLASS_PATH", STARTUP_FOLDER)
         if name in _SLOW_TO_START and "layers" in self._libraries:
+            from evoformer.compat import collector
+
             collector.slow_down()
         library = _LIBRARY_OF_PACKAGE.get(name.partition(".")[0])
         model = model_of(name)

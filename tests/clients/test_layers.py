@@ -55,7 +55,8 @@ def boltz_diffusion(masks):
 def protenix(masks, **options):
     block = load("protenix.model.modules.pairformer.PairformerBlock")
     block = block(4, PAIR, SINGLE, c_hidden_mul=16, no_heads_pair=2, **options)
-    return block, ("single", "pair"), {"pair_mask": masks.pair}, BLOCK | {"transition": 2}
+    calls = BLOCK | {"transition": 2, "attention": 1}
+    return block, ("single", "pair"), {"pair_mask": masks.pair}, calls
 
 
 def openfold3(masks, transition="swiglu", is_fused=False):
@@ -156,6 +157,8 @@ def hold(fast_site, monkeypatch, capsys):
 
     def run(model, dtype, is_training=False, has_gradients=True, flags=None, **changes):
         theirs, streams, options, calls = MODELS[model](masks)
+        if model.startswith("protenix") and site.device == "cuda" and dtype == F32:
+            del calls["attention"]  # in exact float32, torch's kernel is the faster
         theirs = off_the_kinks(randomise(theirs)).to(site.device).train(is_training)
         ours = copy.deepcopy(theirs)
         assert [

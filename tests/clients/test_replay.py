@@ -8,7 +8,7 @@ import torch
 import evoformer
 from benchmarks.predictions.predictor import seed_everything
 from evoformer import _usage
-from evoformer.compat.models import functions
+from evoformer.compat.models import alignment, functions
 from evoformer.compat.replay import VARIABLE, prediction
 from tests.clients.whole_models import MODELS
 
@@ -76,15 +76,14 @@ def test_steering_and_batches_of_samples(trial, name, samples):
 
 
 @pytest.mark.parametrize("name", ["boltz2", "boltz1", "boltzgen"])
-def test_the_sampler_takes_one_svd_and_gives_the_same_structure(trial, name, monkeypatch):
+def test_our_alignment_gives_the_same_structure(trial, name, monkeypatch):
     trial = trial(name)
     trial.predictor.matmul_precision = "highest"  # or the model's alignment would round to TF32
-    with mock.patch("torch.linalg.svd", side_effect=torch.linalg.svd) as svd:
+    with mock.patch.object(alignment, "aligned", side_effect=alignment.aligned) as aligned:
         found = trial.predict(True, 1, 0)[0]["coordinates"]
-        assert svd.call_count == 1
         monkeypatch.setattr(functions, "is_known", lambda _: False)
         expected = trial.predict(True, 1, 0)[0]["coordinates"]
-        assert svd.call_count == 1 + STEPS
+    assert aligned.call_count == STEPS
     assert (found - expected).norm() < 1e-4 * expected.norm()
 
 

@@ -35,6 +35,15 @@ def test_an_unmodified_program_gets_all_three_layers(tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["usage"][0]["calls"] == line["calls"]
 
 
+def test_the_line_and_the_log_say_what_was_replayed(installed):
+    code = f"{CALL}_usage.speak_at_exit(); _usage.replayed.update(blocks=1, steps=1980)"
+    said = installed.run(code, EVOFORMER_LOG="log").stderr
+    assert said.endswith("on the CPU; replayed 1,980 steps and 1 block\n")
+    installed.run(CALL, EVOFORMER_LOG="log")
+    counts = [line["replayed"] for line in lines(installed.folder / "log")]
+    assert counts == [{"steps": 1980, "blocks": 1}, {"steps": 0, "blocks": 0}]
+
+
 @pytest.mark.parametrize(
     ("replace", "reason"), [("layers", "ran no pair layer"), ("deepspeed", "Add layers to")]
 )

@@ -17,6 +17,7 @@ from torch.nn import functional
 import evoformer.compat
 from evoformer import _usage
 from evoformer._torch.routing import HAS_CUSTOM_OPS
+from evoformer.compat import collector
 from evoformer.compat.models import fused
 from evoformer.compat.replay import VARIABLE, capture, prediction, recording, sampler, tape
 from evoformer.errors import EvoformerError
@@ -521,3 +522,11 @@ def test_an_unclear_switch_is_an_error(monkeypatch, value):
     monkeypatch.setenv(VARIABLE, value)
     with pytest.raises(EvoformerError, match="Set it to 0 or 1"):
         Model().eval()(torch.ones(1, 2, 2, WIDTH))
+
+
+def test_a_prediction_gets_the_programs_own_collector(bench):
+    own = gc.get_threshold()
+    collector.slow_down()
+    assert gc.get_threshold() != own
+    bench.predict(bench.model(), True)
+    assert gc.get_threshold() == own

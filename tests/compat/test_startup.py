@@ -220,3 +220,25 @@ def test_a_python_with_no_torch_is_told_so(bare, name):
     real = PACKAGE / "_startup"  # whose ops are more than names
     said = bare.run(f"from evoformer import {name}", None, status=1, PYTHONPATH=str(real)).stderr
     assert f"evoformer.{name} needs torch 2.1 or later, and {bare.python} has none" in said
+
+
+@pytest.mark.parametrize(
+    ("then", "expected"),
+    [
+        ("pass", "slow"),
+        ("collector.restore()", "own"),
+        ("time.monotonic = lambda: math.inf; gc.collect()", "own"),
+        ("gc.set_threshold(5000); collector.restore()", "5000"),
+    ],
+)
+def test_the_collector_is_slowed_only_while_a_model_starts(installed, then, expected):
+    write(installed.site_packages, {"boltz/__init__.py": ""})
+    code = f"""
+    import gc, math, time
+    from evoformer.compat import collector
+    own = gc.get_threshold()[0]
+    import boltz
+    {then}
+    print({{own: "own", 200_000: "slow"}}.get(gc.get_threshold()[0], gc.get_threshold()[0]))
+    """
+    assert installed.run(code, "layers").stdout.strip() == expected

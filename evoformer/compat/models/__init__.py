@@ -7,6 +7,8 @@ install -> an adapter for each model -> fused, which calls the ops
            -> watch and tracing, which see a later change
            -> probe, for unknown code under EVOFORMER_FORKS=probe
 initialiser -> truncated_normal, for the same random weights sooner
+            -> checkpoints -> twister, for none where a checkpoint overwrites them
+alignment, for a sampler that never waits
 
-An adapter lists Replacements. It imports nothing of its model.
+An adapter lists Replacements, and its classes' roles in a replay. It imports nothing of its model.
 """

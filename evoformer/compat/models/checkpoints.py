@@ -26,8 +26,20 @@ _only_loader = threading.Lock()
 _loader: int | None = None
 
 
-def is_loading() -> bool:
-    """If so, this thread may give NaNs for weights, once it has moved their generator on."""
+def may_skip(weight: Tensor) -> bool:
+    """If so, its initialiser need only move the generator on, and then `mark` it."""
+    is_plain = weight.dtype == torch.float32 and weight.is_contiguous() and weight.numel() > 0
+    return is_plain and weight.is_cpu and _is_loading()
+
+
+def mark(weight: Tensor) -> Tensor:
+    """At both ends only, so that the rest of its memory is never touched."""
+    values = weight.detach().numpy().reshape(-1)
+    values[0] = values[-1] = math.nan
+    return weight
+
+
+def _is_loading() -> bool:
     return _loader == threading.get_ident()
 
 
@@ -59,7 +71,7 @@ def _try_without_draws(kind: type[nn.Module], load: Callable[[], nn.Module]) -> 
     draws, own_load = _Draws(), kind.load_state_dict
 
     def load_state_dict(model: nn.Module, state_dict: Any, *positional: Any, **named: Any) -> Any:
-        if is_loading():
+        if _is_loading():
             _adopt(model, state_dict)
         return own_load(model, state_dict, *positional, **named)
 
@@ -93,14 +105,14 @@ class _Draws:
         if not self._may_spoil(weight, named):
             return Tensor.uniform_(weight, *bounds, **named)
         self._owed += weight.numel()
-        return _marked(weight)
+        return mark(weight)
 
     def normal(self, weight: Tensor, *moments: Any, **named: Any) -> Tensor:
         if not self._may_spoil(weight, named, _FEWEST_NORMALS):
             return Tensor.normal_(weight, *moments, **named)
         Tensor.normal_(weight, *moments, **named)
         self._state = torch.get_rng_state()
-        return _marked(weight)
+        return mark(weight)
 
     def settle(self) -> None:
         self._look_for_others()
@@ -108,9 +120,9 @@ class _Draws:
         self._owed = 0
 
     def _may_spoil(self, weight: Tensor, named: dict[str, Any], fewest: int = 1) -> bool:
-        if not (is_loading() and weight.is_cpu) or named.get("generator") is not None:
+        if not (_is_loading() and weight.is_cpu) or named.get("generator") is not None:
             return False
-        if weight.dtype == torch.float32 and weight.is_contiguous() and weight.numel() >= fewest:
+        if may_skip(weight) and weight.numel() >= fewest:
             self._look_for_others()
             return True
         self.settle()
@@ -120,13 +132,6 @@ class _Draws:
         state = torch.get_rng_state()
         self.are_all_known &= not self._owed or torch.equal(state, self._state)
         self._state = state
-
-
-def _marked(weight: Tensor) -> Tensor:
-    """At both ends only, so that the rest of its memory is never touched."""
-    values = weight.detach().numpy().reshape(-1)
-    values[0] = values[-1] = math.nan
-    return weight
 
 
 def _adopt(model: nn.Module, state_dict: Mapping[str, Any]) -> None:

@@ -13,19 +13,21 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from evoformer.compat.models import checkpoints
-
 # How far SciPy's sample may be from the plain formula's, before it is scaled.
 MARGIN = 2.0**-44
 _CHUNK = 2**13  # its arrays stay in the cache, and malloc reuses their pages
 _TRIAL_SIZE = 2**12
 
 
+class Skipped(Exception):
+    """The generator has moved on, and there are no samples."""
+
+
 class Float32Truncnorm:
     """Stands for `scipy.stats.truncnorm`, in code that rounds the samples to float32 at once."""
 
-    def __init__(self, truncnorm: Any) -> None:
-        self._truncnorm = truncnorm
+    def __init__(self, truncnorm: Any, is_skipping: bool) -> None:
+        self._truncnorm, self._is_skipping = truncnorm, is_skipping
         self._special = importlib.import_module("scipy.special")
         self.std = functools.cache(truncnorm.std)
         self._agrees = functools.cache(self._try)
@@ -34,8 +36,10 @@ class Float32Truncnorm:
         # At a scale of 0, SciPy draws nothing. Near float32's limits, NumPy's casts would warn.
         if not (loc == 0 and 1e-15 < scale < 1e15 and self._agrees(a, b)):
             return self._truncnorm.rvs(a=a, b=b, loc=loc, scale=scale, size=size)
-        if checkpoints.is_loading():
-            return self._skip(size)
+        if self._is_skipping:
+            for start in range(0, size, _CHUNK):
+                self._truncnorm.random_state.random(min(_CHUNK, size - start))
+            raise Skipped
         samples = np.empty(size, np.float32)
         places, quantiles = [], []
         for start in range(0, size, _CHUNK):
@@ -49,11 +53,6 @@ class Float32Truncnorm:
         if places:
             samples[places] = self._truncnorm.ppf(quantiles, a, b) * scale
         return samples
-
-    def _skip(self, size: int) -> NDArray[np.float32]:
-        for start in range(0, size, _CHUNK):
-            self._truncnorm.random_state.random(min(_CHUNK, size - start))
-        return np.broadcast_to(np.float32("nan"), size)
 
     def _invert(self, uniform: NDArray[np.float64], a: float, b: float) -> Any:
         below, within = self._special.ndtr(a), self._special.ndtr(b) - self._special.ndtr(a)
@@ -69,12 +68,13 @@ class Float32Truncnorm:
 
 
 @functools.cache
-def _stand_in(truncnorm: Any) -> Float32Truncnorm:
-    return Float32Truncnorm(truncnorm)
+def _stand_in(truncnorm: Any, is_skipping: bool) -> Float32Truncnorm:
+    return Float32Truncnorm(truncnorm, is_skipping)
 
 
-def stand_in_for(truncnorm: Any) -> Any:
+def stand_in_for(truncnorm: Any, is_skipping: bool = False) -> Any:
     """Or `truncnorm` itself, if a program has patched what we would pass over."""
     methods = truncnorm.rvs, truncnorm.std, truncnorm.ppf
     homes = (getattr(method, "__globals__", {}).get("__name__", "") for method in methods)
-    return _stand_in(truncnorm) if all(h.startswith("scipy.") for h in homes) else truncnorm
+    is_scipys = all(home.startswith("scipy.") for home in homes)
+    return _stand_in(truncnorm, is_skipping) if is_scipys else truncnorm
