@@ -50,7 +50,7 @@ class Finder(OwnFinder):
             return own_name.find_spec()
         if name in _CHECK_FOR_CUTLASS and "deepspeed" in self._libraries:
             os.environ.setdefault("CUTLASS_PATH", STARTUP_FOLDER)
-        if name in _SLOW_TO_START and "layers" in self._libraries:
+        if name in _SLOW_TO_START and "layers" in self._libraries and not own_name.clash():
             from evoformer.compat import collector
 
             collector.slow_down()

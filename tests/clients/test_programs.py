@@ -180,7 +180,7 @@ def test_protenix_with_no_variable_set_and_no_toolkit(run):
     hold(lambda: block(s, z, pair_mask)[1])
     """
     (line,) = run(PREAMBLE, program, LAYERNORM_TYPE=None, CUDA_HOME="/absent")
-    assert "served 6 calls" in line
+    assert "served 7 calls" in line
 
 
 def test_rf3_takes_a_mean_in_bfloat16_though_it_found_our_stand_in(run):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from evoformer._torch import precision
+from evoformer._torch import precision, routing
 from evoformer.compat.models import fused, lineage, settings
 from evoformer.compat.models.replacement import BATCH, Adapter, Draw, Replacement
 from evoformer.compat.replay import roles
@@ -94,9 +94,11 @@ def _fits_attention(layer: Any, q_x: Tensor, **rest: Any) -> bool:
     """In exact float32, torch's own kernel is the faster."""
     if rest.get("attn_bias") is None or (rest.get("n_queries") and rest.get("n_keys")):
         return False
-    is_exact = precision.product_dtype(q_x) == torch.float32 and not precision.flags(q_x.dtype)
+    is_float32 = q_x.is_cuda and precision.product_dtype(q_x) == torch.float32
+    # Dynamo cannot read the setting.
+    is_exact = is_float32 and not routing.is_compiling() and not precision.flags(q_x.dtype)
     is_narrow = q_x.dtype.itemsize == 2 and precision.autocast_dtype(q_x) is None
-    is_plain = q_x.dim() >= 2 and not is_narrow and not (is_exact and q_x.is_cuda)
+    is_plain = q_x.dim() >= 2 and not (is_narrow or is_exact)
     return is_plain and fused.is_worth_attending(q_x, rest["kv_x"], layer.c_hidden)
 
 
