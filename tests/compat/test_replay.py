@@ -361,6 +361,19 @@ def test_a_block_that_differs_does_not_share(bench, alter):
     assert replayed["blocks"] == ALL["blocks"] - 2
 
 
+def test_a_block_that_reads_another_tensor_sees_it_change(bench):
+    scale = torch.ones(1, device=bench.device)
+
+    def block(self, z, mask):
+        return usual_block(self, z, mask) * scale.cos()
+
+    model = bench.model(block=block)
+    model.blocks[4].register_forward_hook(lambda *_: scale.fill_(2) and None)
+    model.templates.register_forward_hook(lambda *_: scale.fill_(1) and None)
+    replayed, said = bench.compare(model)
+    assert replayed == NO_BLOCKS and "neither an input nor a weight" in said
+
+
 def test_large_blocks_few_steps_and_training_are_not_replayed(bench, monkeypatch):
     model = bench.model()
     assert bench.compare(model, steps=STEPS - 1) == (NO_STEPS, "")

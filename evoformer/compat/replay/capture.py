@@ -26,8 +26,14 @@ def captured(
     return graph, result
 
 
+def has_native_allocator() -> bool:
+    return torch.cuda.get_allocator_backend() == "native"
+
+
 def available_memory(device: torch.device) -> int:
     """In bytes, with what torch has cached."""
+    if not has_native_allocator():
+        return 0
     free, total = torch.cuda.mem_get_info(device)
     statistics = torch.cuda.memory_stats_as_nested_dict(device)
     reserved, used = (statistics[f"{kind}_bytes"]["all"]["current"] for kind in _KINDS)

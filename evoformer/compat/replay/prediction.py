@@ -200,6 +200,8 @@ class Prediction:
         kind, device = type(call.module), call.inputs[0].device
         if not routing.HAS_CUSTOM_OPS:
             raise Refused("that needs torch 2.4 or later")
+        if device.type == "cuda" and not capture.has_native_allocator():
+            raise Refused("that needs torch's own allocator of GPU memory")
         self._recorded[kind] += 1
         if self._recorded[kind] > _MOST_RECORDINGS:
             raise Refused("its weights or its arguments keep changing")

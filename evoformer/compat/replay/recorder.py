@@ -87,6 +87,7 @@ class Recorder(TorchDispatchMode):
         self.tape.result = replaced(result, Tensor, self._view)
         del result
         self._expect_nothing_kept()
+        self.reads -= self._made.keys()
         self.tape.plan_lifetimes()
         return self.tape
 

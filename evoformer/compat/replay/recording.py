@@ -30,6 +30,8 @@ class Recording:
         with state.generators_kept(self._device):
             self._tape = recorder.record(lambda: call.run(self._inputs))
         self.reads = recorder.reads
+        if weights and self.reads:  # only a sampler is watched for writes to those
+            raise Refused("it reads a tensor that is neither an input nor a weight")
         # A key names these by their addresses, which nothing else may then take.
         self._others = call.others, list(leaves(call.others, Tensor))
         if max(self._tape.written, default=0) >= len(self._inputs):
