@@ -64,5 +64,5 @@ import platform, importlib.metadata, evoformer
 print("Python", platform.python_version(), "torch", importlib.metadata.version("torch"), *evoformer.__path__)'
   # The emulated tests would take too long, so one in tests/versions stands for them.
   "$CONDA_PREFIX/bin/python" -m pytest -q -rfE --disable-warnings --show-capture=no \
-    -p no:cacheprovider -m 'not gpu and not emulated' tests/versions/test_eager.py "${@:2}"
+    -p no:cacheprovider -m 'not gpu and not emulated' tests/versions/test_{eager,replay_or_not}.py "${@:2}"
 }
