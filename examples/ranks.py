@@ -21,4 +21,8 @@ def run_on_mesh(work: Callable[[DeviceMesh], None]) -> None:
     # if Python is exiting by then. They are joined only when nothing holds their group. In recent
     # versions of torch the mesh does, and DTensor's caches never let go of the mesh.
     getattr(mesh, "_pg_registry", {}).clear()
+    # Older versions free a group with the GIL held, and would then wait for those threads for ever.
+    # They release it to free a backend, so that goes last.
+    backend = dist.group.WORLD._get_backend(torch.device(device))
     dist.destroy_process_group()
+    del backend
