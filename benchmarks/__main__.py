@@ -8,13 +8,14 @@ import argparse
 import importlib.util
 import json
 import os
+import pkgutil
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import benchmarks
 from benchmarks import report
-from evoformer._ops import registry
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -113,7 +114,8 @@ def _show(arguments: argparse.Namespace) -> int:
 
 
 def _ops_with_a_benchmark() -> list[str]:
-    return [op.name for op in registry.ops() if importlib.util.find_spec(f"benchmarks.{op.name}")]
+    folders = [module.name for module in pkgutil.iter_modules(benchmarks.__path__) if module.ispkg]
+    return [name for name in folders if importlib.util.find_spec(f"benchmarks.{name}.floor")]
 
 
 def _choose(kind: str, given: str | None, choices: Iterable[str]) -> list[str]:

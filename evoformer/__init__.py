@@ -3,7 +3,7 @@
 # Not typing's, whose import would cost more than the rest of this file.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from evoformer._ops.api import (
+    from evoformer._torch.api import (
         DS4Sci_EvoformerAttention,
         attention,
         transition,
@@ -34,7 +34,7 @@ def __getattr__(name: str) -> object:
             from evoformer.compat.models.install import accelerate
 
             return accelerate
-        from evoformer._ops import api
+        from evoformer._torch import api
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise

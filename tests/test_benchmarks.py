@@ -17,7 +17,6 @@ from benchmarks.attention import cases, floor
 from benchmarks.attention.cases import Case
 from benchmarks.pair_layers import cases as layer_cases
 from benchmarks.pair_layers import implementations as layer_implementations
-from evoformer._ops import registry
 from tests.audit.made_up import write_tree
 
 SMALL = {
@@ -107,11 +106,9 @@ def test_a_peer_that_cannot_train_is_compared_in_the_forward_pass(
 def test_another_op_needs_only_its_folder(scripted, monkeypatch, tmp_path, capsys):
     pytest.importorskip("matplotlib")
     write_tree(tmp_path / "layer", LAYER)
-    monkeypatch.setattr(benchmarks, "__path__", [*benchmarks.__path__, str(tmp_path)])
-    listed = [*registry.ops(), SimpleNamespace(name="layer"), SimpleNamespace(name="untimed")]
     saved, plot = str(tmp_path / "run.json"), tmp_path / "run.png"
     with monkeypatch.context() as patch:
-        patch.setattr(registry, "ops", lambda: listed)
+        patch.setattr(benchmarks, "__path__", [*benchmarks.__path__, str(tmp_path)])
         options = ["--suites", "sweep", "--implementations", "evoformer,sdpa,eager"]
         assert main(["run", *options, "--json", saved]) == 0
         tables = capsys.readouterr().out

@@ -13,14 +13,15 @@ import pytest
 from tests import includes
 
 ROOT = Path(__file__).parents[1]
-CONTRACTS = "layers", "acyclic", "tools", "registry"
+CONTRACTS = "layers", "acyclic", "tools"
 SHARED_FOLDERS = [
     *(f"csrc/{name}" for name in ("common", "include", "launcher", "device")),
-    *(f"evoformer/{name}" for name in ("archs", "_binary", "runtime", "_torch")),
+    *(f"evoformer/{name}" for name in ("archs", "_binary", "runtime", "_program", "_torch")),
     *(f"evoformer/{name}" for name in ("build", "audit", "doctor")),
 ]
+OF_PARTICULAR_OPS = [f"evoformer/_torch/{name}" for name in ("api.py", "functions", "plain")]
 
-PACKAGES = "cli survey doctor audit build compat _ops _torch runtime _binary archs"
+PACKAGES = "cli survey doctor audit build compat _ops _torch _program runtime _binary archs"
 SOUND = {
     **{f"evoformer/{name}/__init__.py": "" for name in PACKAGES.split()},
     **{
@@ -31,14 +32,12 @@ SOUND = {
     "evoformer/doctor/checks.py": "import torch",
     "evoformer/compat/hook.py": "import evoformer.compat.specs",
     "evoformer/compat/specs.py": "import evoformer.compat",
-    "evoformer/_torch/streams.py": "import torch",
-    "evoformer/_ops/api.py": "import torch, evoformer._ops.one.api",
+    "evoformer/_torch/streams.py": "import torch, evoformer._ops.registry",
     "evoformer/_ops/registry.py": "",
     "evoformer/_ops/one/__init__.py": "import evoformer._ops.registry",
-    "evoformer/_ops/one/api.py": "import evoformer._torch.streams",
-    "evoformer/_ops/one/plan.py": "import evoformer.runtime",
+    "evoformer/_ops/one/passes.py": "import evoformer._program",
     "evoformer/_ops/two/__init__.py": "",
-    "evoformer/_ops/two/api.py": "import evoformer._ops.one.api",
+    "evoformer/_ops/two/passes.py": "import evoformer._ops.one.passes",
     "torch.py": "",
     "pyproject.toml": (ROOT / "pyproject.toml").read_text(),
     "csrc/common/types.h": "#include <stdint.h>",
@@ -107,6 +106,7 @@ def mentions(root, names):
         for folder in SHARED_FOLDERS
         for path in sorted((root / folder).rglob("*"))
         if path.is_file() and path.suffix != ".pyc"
+        if not any(path.is_relative_to(root / own) for own in OF_PARTICULAR_OPS)
         for number, line in enumerate([path.name, *path.read_text().splitlines()])
         if any(name.lower() in line.lower() for name in names)
     ]
@@ -163,12 +163,12 @@ def test_the_sound_tree_breaks_no_rule(tree, tmp_path):
         ("layers", "audit/contents.py", "import evoformer.build"),
         ("layers", "unlisted.py", ""),
         ("acyclic", "compat/specs.py", "import evoformer.compat.hook"),
-        ("acyclic", "_ops/one/plan.py", "import evoformer._ops.two"),
+        ("acyclic", "_ops/one/passes.py", "import evoformer._ops.two"),
         ("tools", "survey/model.py", "def f(): import evoformer.doctor.checks"),
-        ("tools", "_ops/one/plan.py", "from torch.nn import functional"),
-        ("registry", "_ops/two/__init__.py", "import evoformer._torch.streams"),
-        ("registry", "_ops/registry.py", "def f(): import evoformer._ops.api"),
-        ("registry", "_ops/__init__.py", "from torch.nn import functional"),
+        ("tools", "_ops/one/passes.py", "from torch.nn import functional"),
+        ("layers", "_ops/two/__init__.py", "import evoformer._torch.streams"),
+        ("layers", "_program/view.py", "def f(): import evoformer._ops.registry"),
+        ("tools", "_program/view.py", "import torch"),
     ],
 )
 def test_a_wrong_import_breaks_a_contract(tree, contract, file, line):

@@ -66,4 +66,6 @@ def _first_unit(source: str) -> tuple[str, UnitSource]:
         for unit in units:
             if unit.source == source:
                 return family, unit
-    raise BuildError(f"No unit compiles csrc/{source}. List it in its op's units.py, or delete it.")
+    raise BuildError(
+        f"No unit compiles csrc/{source}. List it in its folder's KERNELS, or delete it."
+    )

@@ -1,7 +1,7 @@
 // The launcher's C ABI. It is private to this package: evoformer/runtime mirrors it with ctypes.
 //
-// A pass is planned once for each problem, its kernels are bound, and it then runs any number of
-// times. Each op exports two functions of its own; see launcher/op.h.
+// A step is planned once for each problem, and its kernels are bound. A list of steps then runs any
+// number of times, in one call. Each kind of step exports two functions; see launcher/step.h.
 //
 // A function that can fail returns an evo_status and fills the caller's evo_error. None allocates
 // memory, synchronises or exits. All are safe to call from several threads.
@@ -23,16 +23,18 @@ typedef enum {
   EVO_DRIVER_ERROR = 2,  // a driver call failed; see evo_error.driver_code
   EVO_BAD_MODULE = 3,    // the driver refused a unit, or a kernel is missing from it
   EVO_BAD_PROBLEM = 4,   // past a limit, or inconsistent with the plan
+  EVO_BLAS_ERROR = 5,    // cuBLAS refused a product
 } evo_status;
 
 typedef struct {
   int32_t driver_code;  // a CUresult, or 0
-  char message[508];
+  int32_t step;         // the index of the last one that evo_run began
+  char message[504];
 } evo_error;
 
 typedef enum { EVO_ABSENT, EVO_F16, EVO_BF16, EVO_F32, EVO_F64, EVO_BOOL, EVO_I32 } evo_type;
 
-// The flags that any op's problem can have. An op's own start at 16.
+// The flags that any problem can have. A step's own start at 16.
 typedef enum {
   EVO_BACKWARD = 1,       // the backward pass, not the forward
   EVO_ALIGNED = 2,        // the operands that can move as vectors start at multiples of 16 bytes
@@ -45,7 +47,7 @@ typedef struct {
   uint64_t opaque[8];
 } evo_unit;
 
-// A kernel that a pass launches. An unused slot has an empty name.
+// A kernel that a step launches. An unused slot has an empty name.
 typedef struct {
   char unit[48];
   char name[92];
@@ -58,11 +60,29 @@ typedef struct {
   uint64_t opaque[256];
 } evo_plan;
 
-// The addresses of the op's operands follow. All are pointers, to be packed in one step.
+// Some bytes past one of a call's addresses. An absent operand has a negative index.
+typedef struct {
+  int64_t index, offset;
+} evo_operand;
+
 typedef struct {
   const evo_plan* plan;
-  void* stream;  // or EVO_REHEARSAL, for every check and no launch
-  void* workspace;
+  const evo_operand* operands;  // the workspace, and then those that the problem names
+} evo_step;
+
+// The functions of the caller's own cuBLAS.
+typedef struct {
+  void* set_math_mode;  // cublasSetMathMode
+  void* gemm;           // cublasGemmEx
+  void* batched_gemm;   // cublasGemmStridedBatchedEx
+} evo_blas;
+
+// The addresses that the steps' operands index follow. All are pointers, to be packed at once.
+typedef struct {
+  const evo_step* steps;  // on one device, up to one with no plan
+  void* stream;           // or EVO_REHEARSAL, for every check and no launch
+  const evo_blas* blas;   // these two may be null if no step is a product
+  void* blas_handle;      // already set to the stream, with a workspace for it
 } evo_call;
 
 enum { EVO_REHEARSAL = -1 };
@@ -95,8 +115,14 @@ EVO_API int evo_load_unit(int32_t ordinal, const void* image, evo_unit* unit, ev
 // Finds the kernel that a slot of the plan names. All of a plan's units must be on one device.
 EVO_API int evo_bind_kernel(evo_plan* plan, int32_t slot, const evo_unit* unit, evo_error* error);
 
-// Queues one pass on the call's stream: in the thread's context if that is on the plan's device,
-// and otherwise in that device's primary one.
+// Gives a device to a plan that has no kernel.
+EVO_API int evo_bind_device(evo_plan* plan, int32_t ordinal, evo_error* error);
+
+// Gives the thread the device's primary context, if it has none.
+EVO_API int evo_attach_thread(int32_t ordinal, evo_error* error);
+
+// Queues the steps on the call's stream: in the thread's context if that is on their device, and
+// otherwise in that device's primary one.
 EVO_API int evo_run(const evo_call* call, evo_error* error);
 
 #ifdef __cplusplus

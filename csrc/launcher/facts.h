@@ -11,3 +11,12 @@
     "sizeof(" #type "::" #field ")", sizeof(type::field)        \
   }
 #define EVO_END_OF_FACTS {nullptr, 0}
+
+// Names a step's operands, in order. Named<T> has a T for each, and Operands their addresses.
+#define EVO_OPERANDS(...)        \
+  template <class T>             \
+  struct Named {                 \
+    T __VA_ARGS__;               \
+  };                             \
+  using Operands = Named<void*>; \
+  constexpr evo_fact kOperandsFact { "Operands(" #__VA_ARGS__ ")", sizeof(Operands) }

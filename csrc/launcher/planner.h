@@ -1,4 +1,4 @@
-// What an op plans a pass with. Planning needs no driver.
+// What a step is planned with. Planning needs no driver.
 #pragma once
 
 #include "launcher/state.h"
@@ -19,8 +19,8 @@ class Planner {
     return offset;
   }
 
-  // Has the caller load `unit` and bind the kernel `name`, which the op then launches by its slot.
-  // `shared_bytes` is set on the kernel itself, so it must be the same in every plan.
+  // Has the caller load `unit` and bind the kernel `name`, which the step then launches by its
+  // slot. `shared_bytes` is set on the kernel itself, so it must be the same in every plan.
   void use_kernel(int slot, const char* unit, const char* name, int shared_bytes = 0) {
     evo_kernel& kernel = plan_.kernels[slot];
     snprintf(kernel.unit, sizeof kernel.unit, "%s", unit);
@@ -29,7 +29,7 @@ class Planner {
     state_of(plan_).unbound_slots |= 1u << slot;
   }
 
-  const Features features;  // of the module that will run the pass
+  const Features features;  // of the module that will run the step
   evo_error* const error;
 
  private:

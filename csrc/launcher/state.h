@@ -20,12 +20,12 @@ struct __attribute__((may_alias)) LoadedUnit {
 static_assert(sizeof(LoadedUnit) <= sizeof(evo_unit), "the caller's storage is too small");
 
 struct __attribute__((may_alias)) PlanState {
-  int (*run)(const evo_call& call, evo_error* error);
+  int (*run)(const evo_step& step, const evo_call& call, evo_error* error);
   Features features;
   u32 unbound_slots;  // a bit for each
   Gpu gpu;            // known once a kernel is bound
   Handle functions[EVO_KERNEL_SLOTS];
-  u64 op_plan[240];
+  u64 own_plan[240];
 };
 static_assert(sizeof(PlanState) <= sizeof evo_plan::opaque, "the caller's storage is too small");
 

@@ -16,6 +16,16 @@ class RelaxedCapture {
   int mode_ = 2;  // CU_STREAM_CAPTURE_MODE_RELAXED
 };
 
+int open_gpu(int ordinal, Gpu& gpu, evo_error* error) {
+  EVO_TRY(find_device(ordinal, &gpu.device, error));
+  EVO_TRY(check(driver.cuDeviceGetAttribute(&gpu.multiprocessors, kMultiprocessors, gpu.device),
+                "describing the GPU", error));
+  EVO_TRY(evo_driver_version(&gpu.driver_version, error));
+  const RelaxedCapture relaxed;
+  // Never released: the kernels live as long as the process.
+  return check(driver.cuDevicePrimaryCtxRetain(&gpu.context, gpu.device), "opening the GPU", error);
+}
+
 int load_module(Handle* module, const void* image, evo_error* error) {
   char log[256] = "";
   int options[] = {5, 6};  // CU_JIT_ERROR_LOG_BUFFER and its size
@@ -47,17 +57,10 @@ using namespace evo;
 
 int evo_load_unit(int32_t ordinal, const void* image, evo_unit* storage, evo_error* error) {
   LoadedUnit unit{};
-  Gpu& gpu = unit.gpu;
-  EVO_TRY(find_device(ordinal, &gpu.device, error));
-  EVO_TRY(check(driver.cuDeviceGetAttribute(&gpu.multiprocessors, kMultiprocessors, gpu.device),
-                "describing the GPU", error));
-  EVO_TRY(evo_driver_version(&gpu.driver_version, error));
+  EVO_TRY(open_gpu(ordinal, unit.gpu, error));
   const RelaxedCapture relaxed;
-  // Never released: the kernels live as long as the process.
-  EVO_TRY(
-      check(driver.cuDevicePrimaryCtxRetain(&gpu.context, gpu.device), "opening the GPU", error));
   ContextScope scope;
-  EVO_TRY(scope.enter(gpu.context, error));
+  EVO_TRY(scope.enter(unit.gpu.context, error));
   EVO_TRY(load_module(&unit.module, image, error));
   memcpy(storage, &unit, sizeof unit);
   return EVO_OK;
@@ -77,4 +80,17 @@ int evo_bind_kernel(evo_plan* plan, int32_t slot, const evo_unit* storage, evo_e
   state.gpu = unit.gpu;
   state.unbound_slots &= ~(1u << slot);
   return EVO_OK;
+}
+
+int evo_bind_device(evo_plan* plan, int32_t ordinal, evo_error* error) {
+  return open_gpu(ordinal, state_of(*plan).gpu, error);
+}
+
+int evo_attach_thread(int32_t ordinal, evo_error* error) {
+  Gpu gpu;
+  Handle current;
+  EVO_TRY(open_gpu(ordinal, gpu, error));
+  EVO_TRY(check(driver.cuCtxGetCurrent(&current), "reading the thread's context", error));
+  if (current != nullptr) return EVO_OK;
+  return check(driver.cuCtxSetCurrent(gpu.context), "binding the GPU's context", error);
 }

@@ -1,1 +1,4 @@
-"""The ops, one folder each. registry lists them, and CONTRIBUTING.md shows how to add one."""
+"""The ops and their kernels, one folder each, and free of any framework.
+
+registry lists them, and CONTRIBUTING.md shows how to add one.
+"""

@@ -1,4 +1,4 @@
-"""Lists the ops. All code outside their folders learns of them here. Free of torch."""
+"""Lists the ops and their kernels. All code outside their folders learns of them here."""
 
 import functools
 import importlib
@@ -6,35 +6,45 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from evoformer._ops.op import Contents, Op, UnitSource
+from evoformer._ops.op import Contents, KernelSet, Op, UnitSource
 from evoformer.archs.families import FAMILIES, Family
 
-# Each is a folder beside this file, whose __init__.py defines OP.
+# Each is a folder beside this file, whose __init__.py defines OP, KERNELS or both.
 _NAMES = [
     "attention",
-    "pair_layers",
+    "multiplication",
+    "self_attention",
+    "transition",
+    "layer_norm",
+    "basic",
+    "tokenwise",
+    "fused",
 ]
 
 # A file for each earlier version, from ci/release/bump. A row is a unit, its families and kernels.
 RELEASED = Path(__file__).with_name("released")
 
-_OPS = tuple(importlib.import_module(f"evoformer._ops.{name}").OP for name in _NAMES)
+_FOLDERS = [importlib.import_module(f"evoformer._ops.{name}") for name in _NAMES]
 
 
 def ops() -> tuple[Op, ...]:
-    return _OPS
+    return tuple(folder.OP for folder in _FOLDERS if hasattr(folder, "OP"))
+
+
+def kernel_sets() -> tuple[KernelSet, ...]:
+    return tuple(folder.KERNELS for folder in _FOLDERS if hasattr(folder, "KERNELS"))
 
 
 def _units(family: Family) -> list[UnitSource]:
     features = f"EVO_FEATURES={int(family.features)}"
     units = [
         replace(unit, defines=(f"EVO_UNIT={unit.name}", features, *unit.defines))
-        for op in _OPS
-        for unit in op.units(family)
+        for kernels in kernel_sets()
+        for unit in kernels.units(family)
     ]
     names = [unit.name for unit in units]
     if repeated := {name for name in names if names.count(name) > 1}:
-        raise ValueError(f"Two units are named {min(repeated)}. Start each with its op's name.")
+        raise ValueError(f"Two units are named {min(repeated)}. Start each with its folder's name.")
     return units
 
 

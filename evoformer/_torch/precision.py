@@ -1,14 +1,13 @@
 """Follows torch's settings for autocast and TF32."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from evoformer._torch.routing import HAS_CUSTOM_OPS
-from evoformer.runtime.abi import Flag
 
-_ALLOW_TF32 = int(Flag.ALLOW_TF32)  # arithmetic on an enum.IntFlag takes microseconds
 _HALVES = (torch.bfloat16, torch.float16)
 _FLOAT32 = torch.float32
 
@@ -17,19 +16,18 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 # Since torch 2.9. Once a program has set it, reading the older allow_tf32 can raise.
 HAS_FP32_PRECISION = hasattr(torch._C, "_get_fp32_precision_getter")
 
+# torch.backends takes several times as long to give these.
+_settings: Any = torch._C
+allows_tf32: Callable[[], bool] = (
+    (lambda: _settings._get_fp32_precision_getter("cuda", "matmul") == "tf32")
+    if HAS_FP32_PRECISION
+    else _settings._get_cublas_allow_tf32
+)
 
-def flags(dtype: torch.dtype) -> int:
-    """A problem's flags for products in this dtype."""
-    if dtype is not _FLOAT32:
-        return 0
-    matmul = torch.backends.cuda.matmul
-    allowed = matmul.fp32_precision == "tf32" if HAS_FP32_PRECISION else matmul.allow_tf32
-    return _ALLOW_TF32 if allowed else 0
 
-
-def sums_in_float16(dtype: torch.dtype) -> bool:
-    """Whether torch has been asked to, for products in this dtype. Needs torch 2.7."""
-    return dtype is torch.float16 and bool(torch.backends.cuda.matmul.allow_fp16_accumulation)
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """What sums and statistics are taken in."""
+    return dtype if dtype is torch.float64 else _FLOAT32
 
 
 def autocast(*tensors: Tensor) -> Sequence[Tensor]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from evoformer._binary.elf import Elf
-from evoformer._ops.registry import UNITS, ops
+from evoformer._ops.registry import UNITS, kernel_sets
 from evoformer.archs.families import family_of
 from evoformer.archs.gpus import GPUS
 from evoformer.archs.targets import Target
@@ -60,5 +60,5 @@ def _required(family: str, is_this_version: bool) -> dict[str, set[str]]:
     built = {unit.name: set(unit.kernels) for unit in UNITS[family]}
     if is_this_version:
         return built
-    first = {name: k for op in ops() for name, k in op.first_release.get(family, {}).items()}
+    first = {n: k for s in kernel_sets() for n, k in s.first_release.get(family, {}).items()}
     return {name: built[name] & first[name] for name in built.keys() & first.keys()}

@@ -9,7 +9,7 @@ from evoformer._binary.elf import Elf
 from evoformer._binary.limits import Unreadable
 from evoformer._binary.sources import Memory
 from evoformer._ops.op import UnitSource
-from evoformer._ops.registry import ops
+from evoformer._ops.registry import kernel_sets
 from evoformer.archs.gpus import GPUS, Version
 from evoformer.archs.targets import Target
 from evoformer.build import options
@@ -55,8 +55,8 @@ def read_launcher(sources: Sources, build_dir: Path) -> bytes:
     declared = re.findall(
         r"^EVO_API [^(]*?(\w+)\(", sources.files[options.ABI_HEADER].decode(), re.M
     )
-    problems = [problem for op in ops() for problem in op.problems]
-    declared += [f"evo_{verb}_{problem.op}" for problem in problems for verb in ("plan", "facts")]
+    problems = [problem for kernels in kernel_sets() for problem in kernels.problems]
+    declared += [f"evo_{verb}_{problem.step}" for problem in problems for verb in ("plan", "facts")]
     try:
         exported = {symbol.name for symbol in Elf(image).symbols(dynamic=True) if symbol.section}
         if missing := sorted(set(declared) - exported):
@@ -83,7 +83,9 @@ def _read_unit(target: Target, unit: UnitSource, stem: Path) -> tuple[bytes, dic
     if missing := sorted(set(unit.kernels) - held):
         raise ValueError(f"it lacks {', '.join(missing)}")
     if extra := sorted(held - set(unit.kernels)):
-        raise ValueError(f"it holds {', '.join(extra)}, which its op's units.py does not list")
+        raise ValueError(
+            f"it holds {', '.join(extra)}, which its folder in evoformer/_ops does not list"
+        )
 
     writers = ptx.kernels_that_write(text)
     reports = read_assembler_log(stem.with_suffix(".log").read_text(errors="replace"))

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from evoformer._ops.registry import ops
+from evoformer._ops.registry import kernel_sets
 from evoformer.build import options
 from evoformer.errors import BuildError
 
@@ -53,7 +53,7 @@ class Sources:
     def host_files(self) -> list[str]:
         """What the launcher is compiled from: its own code, and each op's."""
         found = []
-        for folder in "launcher", *(f"ops/{op.name}/host" for op in ops()):
+        for folder in "launcher", *(f"ops/{s.name}/host" for s in kernel_sets()):
             if not (files := sorted(fnmatch.filter(self.files, f"{folder}/*.cpp"))):
                 raise BuildError(
                     f"csrc/{folder}/*.cpp is missing. Build from a complete source tree."

@@ -9,16 +9,18 @@ import torch
 from torch import Tensor
 
 from evoformer import _usage
-from evoformer._ops.attention.api import triangle_attention
 from evoformer._ops.attention.geometry import MAX_WIDTH
-from evoformer._ops.pair_layers import api, checks, dispatch
-from evoformer._ops.pair_layers.multiplication import MULTIPLICATION
+from evoformer._ops.multiplication import OP as MULTIPLICATION
 from evoformer._torch import routing
+from evoformer._torch.functions import layers
+from evoformer._torch.functions.attention import triangle_attention
 from evoformer.compat import say_once
 
 _DEFAULTS = {
     name: parameter.default
-    for name, parameter in inspect.signature(api.triangle_multiplicative_update).parameters.items()
+    for name, parameter in inspect.signature(
+        layers.triangle_multiplicative_update
+    ).parameters.items()
     if parameter.kind is not parameter.KEYWORD_ONLY
 }
 _NAMES = tuple(_DEFAULTS)
@@ -28,7 +30,7 @@ _NAMES = tuple(_DEFAULTS)
 def multiplication(theirs: Callable[..., Tensor] | None) -> Callable[..., Tensor]:
     """Ours, but for calls past its limits. Those go to `theirs`, or else to plain PyTorch."""
 
-    @functools.wraps(api.triangle_multiplicative_update)
+    @functools.wraps(layers.triangle_multiplicative_update)
     def serve(*positional: Any, **named: Any) -> Tensor:
         given = {**_DEFAULTS, **{_NAMES[i]: value for i, value in enumerate(positional)}, **named}
         x, mask, weights = given["x"], given["mask"], [given[n] for n in MULTIPLICATION.axes]
@@ -36,20 +38,22 @@ def multiplication(theirs: Callable[..., Tensor] | None) -> Callable[..., Tensor
         for name in MULTIPLICATION.required:
             is_ours = is_ours and given[name] is not None
         if not is_ours and theirs is not None:
-            _pass_on(MULTIPLICATION.name, "arguments that only cuEquivariance takes", True)
+            _pass_on(MULTIPLICATION.function, "arguments that only cuEquivariance takes", True)
             return theirs(*positional, **named)
         if not is_ours:
-            return api.triangle_multiplicative_update(*positional, **named)  # which says why not
+            return layers.triangle_multiplicative_update(*positional, **named)  # which says why not
 
-        sizes = checks.measure(MULTIPLICATION, MULTIPLICATION.inputs((x, mask, None, *weights)))
-        if checks.past_limits(x, sizes) is not None and x.is_cuda:
+        if (
+            not layers.is_within_limits(MULTIPLICATION, x, mask, weights, given["eps"])
+            and x.is_cuda
+        ):
             library = theirs if _library_loads() else None
             fault = "float64, or a width that is no multiple of 8 up to 512"
-            _pass_on(MULTIPLICATION.name, fault, library is not None)
+            _pass_on(MULTIPLICATION.function, fault, library is not None)
             if library is not None:
                 return library(*positional, **named)
-        incoming = api.is_incoming(given["direction"], None)
-        return dispatch.apply(
+        incoming = layers.is_incoming(given["direction"], None)
+        return layers.apply(
             MULTIPLICATION,
             x,
             mask,

@@ -9,10 +9,10 @@ import math
 import torch
 from torch import Tensor
 
-from evoformer import _usage
-from evoformer._ops.attention import api, passes
-from evoformer._ops.attention.checks import measure
-from evoformer._torch import precision
+from evoformer._ops.attention import OP
+from evoformer._ops.passes import PREDICTING, SAVING
+from evoformer._torch import precision, programs
+from evoformer._torch.functions.attention import DS4Sci_EvoformerAttention, measure
 
 
 class EvoformerFusedAttention:
@@ -22,7 +22,7 @@ class EvoformerFusedAttention:
     def apply(
         q: Tensor, k: Tensor, v: Tensor, bias1: Tensor | None = None, bias2: Tensor | None = None
     ) -> Tensor:
-        return api.DS4Sci_EvoformerAttention(q, k, v, [_given(bias1), _given(bias2)])
+        return DS4Sci_EvoformerAttention(q, k, v, [_given(bias1), _given(bias2)])
 
 
 @torch.no_grad()
@@ -31,14 +31,15 @@ def attention(
 ) -> None:
     """Fills o and, unless it is empty, lse: float32 [B * N, H, L rounded up to 32]."""
     mask, bias = _addends(bias1, bias2)
-    batch, rows, heads, queries, _, _ = measure(q, k, v, bias, mask, "tokens")
+    batch, rows, heads, queries, _, _ = measure(q, k, v, bias, mask)
     _check_shape("o", o, q.shape)
     wants_lse = lse.numel() > 0
     if wants_lse:
         _check_shape("lse", lse, (math.prod(batch) * rows, heads, -(-queries // 32) * 32))
-    flags = precision.flags(q.dtype)
-    _usage.calls["DS4Sci_EvoformerAttention"] += 1
-    out, statistics = passes.forward(q, k, v, bias, mask, None, "tokens", flags, wants_lse)
+    out, statistics = programs.run(
+        OP, SAVING if wants_lse else PREDICTING, (q, k, v, bias, mask), (), precision.allows_tf32(),
+        "DS4Sci_EvoformerAttention",
+    )  # fmt: skip
     o.copy_(out)
     if statistics is not None:
         # As in DeepSpeed, +inf marks a query that has no weights.
@@ -73,13 +74,10 @@ def attention_bwd(
     for name, tensor, like in (("go", go, q), ("gq", gq, q), ("gk", gk, k), ("gv", gv, v)):
         _check_shape(name, tensor, like.shape)
     mask, bias = _widen_for("gb1", gb1, mask), _widen_for("gb2", gb2, bias)
-    flags = precision.flags(q.dtype)
-    out, statistics = passes.forward(q, k, v, bias, mask, None, "tokens", flags, True)
-    assert statistics is not None
-    dq, dk, dv, dbias, dmask = passes.backward(
-        go.to(q), q, k, v, bias, mask, out, statistics, None, "tokens", flags,
-        gb2.numel() > 0, gb1.numel() > 0,
-    )  # fmt: skip
+    inputs, tf32 = (q, k, v, bias, mask), precision.allows_tf32()
+    saved = programs.run(OP, SAVING, inputs, (), tf32)
+    wanted = True, True, True, gb2.numel() > 0, gb1.numel() > 0
+    dq, dk, dv, dbias, dmask = programs.run(OP, wanted, (go.to(q), *inputs, *saved), (), tf32)
     for result, gradient in ((gq, dq), (gk, dk), (gv, dv)):
         result.copy_(gradient)
     for total, term in ((gb1, dmask), (gb2, dbias)):

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 import torch
 
 from evoformer._ops.op import Op
-from evoformer._torch import precision
+from evoformer._torch import precision, trial
+from evoformer._torch.arguments import TYPES
 from evoformer.doctor.report import Check
 
 # The largest error allowed, as a share of a result's largest element. Each is several times what
@@ -25,17 +26,19 @@ def run_torch_kernel(ordinal: int) -> None:
         raise RuntimeError(f"it summed 64 ones to {total}")
 
 
-def check_dtype(ordinal: int, op: Op, name: str, is_brief: bool) -> Check:
-    """The worst error of the op's trials. `name` is a key of LIMITS. Brief ones load few units."""
+def check_dtype(ordinal: int, op: Op, name: str, is_brief: bool) -> Check | None:
+    """The worst error of the op's trials, if it has any. `name` is a key of LIMITS."""
     dtype = torch.float32 if name == "tf32" else getattr(torch, name)
     with _matmul_precision("high" if name == "tf32" else "highest"):
         # The environment can overrule the setting, as NVIDIA's containers do.
-        is_tf32 = precision.flags(dtype)
+        is_tf32 = dtype is torch.float32 and precision.allows_tf32()
         errors = [
-            (error, f"{result} at {trial.where}")
-            for trial in op.self_check().trials(dtype, is_brief)
-            for result, error in trial.errors(torch_device(ordinal)).items()
+            (error, f"{result} at {call.where}")
+            for call in op.trials(TYPES[dtype], is_tf32, is_brief)
+            for result, error in trial.errors(op, call, torch_device(ordinal)).items()
         ]
+    if not errors:
+        return None
     error, where = max(errors)
     return Check(op.name, name, error, LIMITS["tf32" if is_tf32 else name], where)
 

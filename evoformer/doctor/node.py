@@ -155,7 +155,8 @@ def _exercise(gpu: GpuReport, announce: Callable[[str], None]) -> list[str]:
         for op in ops():
             for dtype in checks.LIMITS:
                 # The driver takes seconds to compile each unit of PTX.
-                gpu.checks.append(checks.check_dtype(gpu.index, op, dtype, is_brief=is_ptx))
+                if check := checks.check_dtype(gpu.index, op, dtype, is_brief=is_ptx):
+                    gpu.checks.append(check)
     except NotAFileError:
         raise
     except EvoformerError as error:

@@ -3,11 +3,10 @@
 import ctypes
 import enum
 from collections.abc import Iterable
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from evoformer.archs.families import Feature
 
-WORKSPACE_ALIGNMENT = 128
 KERNEL_SLOTS = 8
 
 
@@ -17,6 +16,7 @@ class Status(enum.IntEnum):
     DRIVER_ERROR = 2
     BAD_MODULE = 3
     BAD_PROBLEM = 4
+    BLAS_ERROR = 5
 
 
 class Type(enum.IntEnum):
@@ -45,7 +45,11 @@ class Stream(enum.IntEnum):
 
 
 class Error(ctypes.Structure):
-    _fields_ = (("driver_code", ctypes.c_int32), ("message", ctypes.c_char * 508))
+    _fields_ = (
+        ("driver_code", ctypes.c_int32),
+        ("step", ctypes.c_int32),
+        ("message", ctypes.c_char * 504),
+    )
 
 
 class Unit(ctypes.Structure):
@@ -68,10 +72,22 @@ class Plan(ctypes.Structure):
     )
 
 
-class Call(ctypes.Structure):
-    """The addresses of the op's operands follow."""
+class Operand(ctypes.Structure):
+    _fields_ = (("index", ctypes.c_int64), ("offset", ctypes.c_int64))
 
-    _fields_ = tuple((name, ctypes.c_void_p) for name in ("plan", "stream", "workspace"))
+
+class Step(ctypes.Structure):
+    _fields_ = (("plan", ctypes.c_void_p), ("operands", ctypes.c_void_p))
+
+
+class Blas(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_void_p) for name in ("set_math_mode", "gemm", "batched_gemm"))
+
+
+class Call(ctypes.Structure):
+    """The addresses that the steps' operands index follow."""
+
+    _fields_ = tuple((name, ctypes.c_void_p) for name in ("steps", "stream", "blas", "blas_handle"))
 
 
 class Device(ctypes.Structure):
@@ -83,51 +99,42 @@ class Fact(ctypes.Structure):
 
 
 ENUMS: tuple[type[enum.Enum], ...] = Status, Type, Flag, Stream, Feature
-STRUCTURES = Error, Unit, Kernel, Plan, Call, Device
+STRUCTURES = Error, Unit, Kernel, Plan, Operand, Step, Blas, Call, Device
 
 
-class Extent(NamedTuple):
-    """The memory that a pass may touch, from an operand's address on."""
+class StepProblem(ctypes.Structure):
+    """Everything about a step but its addresses. Each kind of step has a subclass."""
 
-    bytes: int
-    is_result: bool
-    is_dense: bool = True  # all of it belongs to the operand
-
-
-class OpProblem(ctypes.Structure):
-    """Everything about a call but its addresses. Each op has a subclass, named Problem."""
-
-    op: ClassVar[str]
-    operands: ClassVar[tuple[str, ...]]  # the fields of its C++ struct Operands
-    enums: ClassVar[tuple[type[enum.Enum], ...]] = ()  # the op's own constants
-
-    def extent(self, operand: str) -> Extent:
-        """The emulator holds the kernels to this."""
-        raise NotImplementedError
+    step: ClassVar[str]  # as in EVO_DEFINE_STEP
+    operands: ClassVar[tuple[str, ...]]  # as in EVO_OPERANDS
+    enums: ClassVar[tuple[type[enum.Enum], ...]] = ()  # its own constants
 
 
 def shared_facts() -> dict[str, int]:
     """What this mirror takes for granted, to compare with the launcher's own list."""
-    return _facts(ENUMS, STRUCTURES)
+    found = _constants(ENUMS)
+    for structure in STRUCTURES:
+        found |= _layout(structure.__name__, structure)
+    return found
 
 
-def op_facts(problem: type[OpProblem]) -> dict[str, int]:
-    fields = [(name, ctypes.c_void_p) for name in problem.operands]
-    operands = type("Operands", (ctypes.Structure,), {"_fields_": fields})
-    return _facts(problem.enums, [problem, operands])
+def step_facts(problem: type[StepProblem]) -> dict[str, int]:
+    size = len(problem.operands) * ctypes.sizeof(ctypes.c_void_p)
+    operands = {f"Operands({', '.join(problem.operands)})": size}
+    return _constants(problem.enums) | _layout("Problem", problem) | operands
 
 
-def _facts(
-    enums: Iterable[type[enum.Enum]], structures: Iterable[type[ctypes.Structure]]
-) -> dict[str, int]:
+def _constants(enums: Iterable[type[enum.Enum]]) -> dict[str, int]:
     members = (named for kind in enums for named in kind.__members__.items())
-    found = {f"EVO_{name}": int(member.value) for name, member in members}
-    for structure in structures:
-        name = structure.__name__
-        found[f"sizeof({name})"] = ctypes.sizeof(structure)
-        for field, kind, *_ in structure._fields_:
-            found[f"offsetof({name}, {field})"] = getattr(structure, field).offset
-            found[f"sizeof({name}::{field})"] = getattr(structure, field).size
-            if issubclass(kind, ctypes.Structure):
-                found |= _facts((), [kind])
+    return {f"EVO_{name}": int(member.value) for name, member in members}
+
+
+def _layout(name: str, structure: type[ctypes.Structure]) -> dict[str, int]:
+    found = {f"sizeof({name})": ctypes.sizeof(structure)}
+    for field, kind, *_ in structure._fields_:
+        found[f"offsetof({name}, {field})"] = getattr(structure, field).offset
+        found[f"sizeof({name}::{field})"] = getattr(structure, field).size
+        element: Any = kind._type_ if issubclass(kind, ctypes.Array) else kind
+        if issubclass(element, ctypes.Structure):
+            found |= _layout(element.__name__, element)
     return found

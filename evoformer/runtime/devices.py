@@ -3,18 +3,18 @@
 import os
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from evoformer.archs.families import FAMILIES
+from evoformer.archs.families import FAMILIES, Family
 from evoformer.errors import UnsupportedDeviceError
 from evoformer.runtime import abi
 from evoformer.runtime.launcher import Launcher, RefusedImageError
 from evoformer.runtime.manifest import Manifest, Module, load_manifest, native_dir, read_unit
-from evoformer.runtime.passes import Pass
 from evoformer.runtime.selector import select
+from evoformer.runtime.steps import Operands, Plan, Steps
 
 _Result = TypeVar("_Result")
 
@@ -32,7 +32,7 @@ class Device:
         )
         self.selection = self._select()
         self._refused: dict[str, str] = {}
-        self._has_passes = False
+        self._has_plans = False
         self._manifest = manifest
         self._launcher = launcher
         self._units: dict[tuple[str, str], abi.Unit] = {}  # by target and name
@@ -41,20 +41,46 @@ class Device:
     def __str__(self) -> str:
         return f"GPU {self.ordinal} ({self.name})"
 
-    def prepare(self, problem: abi.OpProblem) -> Pass:
-        """Plans a pass, and loads the units that it needs."""
+    def family(self) -> Family:
+        """What to record for: that of a module which the driver accepts."""
+        if not self._units:
+            self.try_loading()
+        assert self.selection.module is not None
+        return FAMILIES[self.selection.module.family]
 
-        def make_pass(module: Module) -> Pass:
+    def workspace_bytes(self, problem: abi.StepProblem) -> int:
+        size: int = self._launcher.make_plan(self.family(), problem).workspace_bytes
+        return size
+
+    def prepare(self, problem: abi.StepProblem) -> Plan:
+        """Plans a step, and loads the units that it needs."""
+
+        def make_plan(module: Module) -> Plan:
             plan = self._launcher.make_plan(FAMILIES[module.family], problem)
-            for slot, kernel in enumerate(plan.kernels):
-                if kernel.name:
-                    name = kernel.unit.decode()
-                    unit = self._unit(module, name)
-                    self._launcher.bind_kernel(plan, slot, unit, self._loading_of(module, name))
-            self._has_passes = True
-            return Pass(self._launcher, str(self), problem, plan)
+            used = [(slot, k.unit.decode()) for slot, k in enumerate(plan.kernels) if k.name]
+            for slot, name in used:
+                unit = self._unit(module, name)
+                self._launcher.bind_kernel(plan, slot, unit, self._loading_of(module, name))
+            if not used:
+                self._launcher.bind_device(plan, self.ordinal)
+            self._has_plans = True
+            return Plan(self._launcher, str(self), problem, plan)
 
-        return self._with_accepted_module(make_pass)
+        return self._with_accepted_module(make_plan)
+
+    def link(self, steps: Iterable[tuple[abi.StepProblem, Operands]], addresses: int) -> Steps:
+        """Prepares steps to run in one call, which gives so many addresses."""
+        plans: dict[tuple[str, bytes], Plan] = {}
+        linked = []
+        for problem, operands in steps:
+            if (key := (problem.step, bytes(problem))) not in plans:
+                plans[key] = self.prepare(problem)
+            linked.append((plans[key], operands))
+        return Steps(linked, addresses)
+
+    def attach_thread(self) -> None:
+        """Gives this thread a context if it has none, as CUDA's runtime does."""
+        self._launcher.attach_thread(self.ordinal)
 
     def try_loading(self) -> None:
         """Loads one small unit, so that `selection` names a module that the driver accepts."""
@@ -98,8 +124,8 @@ class Device:
             raise RefusedImageError(
                 f"{refusal} The driver refused every module on offer: {', '.join(refused)}."
             ) from None
-        if self._has_passes:
-            # Passes are cached, and a backward pass must match the module of its forward pass.
+        if self._has_plans:
+            # Programs are cached, and a backward pass must match the module of its forward pass.
             raise RefusedImageError(
                 f"{refusal} This process already runs that module. Until then, start it with "
                 f"EVOFORMER_TARGET={spare.target}."
@@ -135,7 +161,7 @@ def device(ordinal: int) -> Device:
 
 def in_use() -> list[tuple[str, str]]:
     """The name and the module of each GPU that has run a pass."""
-    used = [gpu for gpu in _devices.values() if gpu._has_passes]
+    used = [gpu for gpu in _devices.values() if gpu._has_plans]
     return [(gpu.name, gpu.selection.module.target) for gpu in used if gpu.selection.module]
 
 

@@ -20,6 +20,10 @@ _EARLIER_FAULT = (
     "An earlier kernel, which need not be evoformer's, has faulted. Run again with "
     "CUDA_LAUNCH_BLOCKING=1 to find it."
 )
+_BLAS_FAULT = (
+    "Check that the GPU has memory to spare, and that a plain matrix product runs on it. If an "
+    "earlier kernel has faulted, CUDA_LAUNCH_BLOCKING=1 finds it."
+)
 
 # The CUresults with which the driver turns down an image. Its bytes have passed their hash by
 # then, so reinstalling would not help, but another module may load.
@@ -66,6 +70,8 @@ def failure(status: int, error: abi.Error, attempt: str) -> Exception:
         return RefusedImageError(f"{cause} {_CURES[error.driver_code]}", reason)
     if status == abi.Status.BAD_PROBLEM:
         return ValueError(cause)
+    if status == abi.Status.BLAS_ERROR:
+        return DriverError(f"{cause} {_BLAS_FAULT}")
     if status == abi.Status.NO_DRIVER:
         return DriverError(f"{cause} {_INSTALL_DRIVER}")
     if status == abi.Status.BAD_MODULE and error.driver_code not in _CURES:
@@ -87,7 +93,7 @@ class Launcher:
                 f"{abi_hash}, and theirs is {manifest.abi_hash}. {_REINSTALL}"
             )
         self._path = path
-        self._checked_ops: set[type[abi.OpProblem]] = set()
+        self._checked_steps: set[type[abi.StepProblem]] = set()
         self._compare("evo_abi_facts", abi.shared_facts())
         # Takes a packed abi.Call and a reference to an abi.Error. It has no argtypes, since
         # checking them would cost more than the call.
@@ -110,14 +116,14 @@ class Launcher:
         self._call("evo_describe_device", f"use GPU {ordinal}", ordinal, ctypes.byref(device))
         return device.name.decode(errors="replace"), Version(device.major, device.minor)
 
-    def make_plan(self, family: Family, problem: abi.OpProblem) -> abi.Plan:
+    def make_plan(self, family: Family, problem: abi.StepProblem) -> abi.Plan:
         """Needs no driver."""
-        if (kind := type(problem)) not in self._checked_ops:
-            self._compare(f"evo_facts_{problem.op}", abi.op_facts(kind))
-            self._checked_ops.add(kind)
+        if (kind := type(problem)) not in self._checked_steps:
+            self._compare(f"evo_facts_{problem.step}", abi.step_facts(kind))
+            self._checked_steps.add(kind)
         plan = abi.Plan()
         arguments = int(family.features), ctypes.byref(problem), ctypes.byref(plan)
-        self._call(f"evo_plan_{problem.op}", "serve this call", *arguments)
+        self._call(f"evo_plan_{problem.step}", "serve this call", *arguments)
         return plan
 
     def load_unit(self, ordinal: int, image: bytes, attempt: str) -> abi.Unit:
@@ -128,6 +134,12 @@ class Launcher:
 
     def bind_kernel(self, plan: abi.Plan, slot: int, unit: abi.Unit, attempt: str) -> None:
         self._call("evo_bind_kernel", attempt, ctypes.byref(plan), slot, ctypes.byref(unit))
+
+    def bind_device(self, plan: abi.Plan, ordinal: int) -> None:
+        self._call("evo_bind_device", f"use GPU {ordinal}", ctypes.byref(plan), ordinal)
+
+    def attach_thread(self, ordinal: int) -> None:
+        self._call("evo_attach_thread", f"use GPU {ordinal}", ordinal)
 
     def _compare(self, function: str, ours: dict[str, int]) -> None:
         """Refuses a library whose idea of the ABI is not ours, as in a stale editable install."""

@@ -77,7 +77,7 @@ def test_each_kernel_holds_its_familys_tensor_core_instruction_or_none(manifest,
             continue
         found = matrix_instructions(manifest, module, name)
         expected = TENSOR_CORES.get(module.family, {}).get(name.split("_")[0])
-        if is_fused := re.fullmatch(r"pair_layers_(\w+)_c\d+", name):
+        if is_fused := re.fullmatch(r"\w+_([a-z]+\d+)_c\d+", name):
             expected = TENSOR_CORES[module.family][is_fused[1]]
         is_wgmma = name.endswith("_tma") or (is_fused and module.family == "sm90")
         assert found.keys() == unit.kernels.keys()
@@ -98,7 +98,9 @@ def test_ptxas_has_not_serialised_hoppers_products(manifest):
     modules = [module for module in manifest.modules if module.family == "sm90"]
     if not modules:
         pytest.skip("needs the sm_90a module")
-    for name in ("bf16_d32_tma", "f16_d64_tma", "pair_layers_bf16_c128", "pair_layers_bf16_c256"):
+    layers = "multiplication", "self_attention", "transition"
+    fused = [f"{layer}_bf16_c{channels}" for layer in layers for channels in (128, 256)]
+    for name in ("bf16_d32_tma", "f16_d64_tma", *fused):
         text = disassemble(manifest.directory / modules[0].units[name].file)
         for body in re.split(r"\.section\s+\.text\.", text)[1:]:
             assert 0 < 2 * body.count("WARPGROUP.DEPBAR") < body.count("HGMMA"), body.split()[0]

@@ -130,7 +130,7 @@ def test_a_fault_in_the_older_gpus_code_alone_fails_the_build(tree, old, new, fa
         ("device/unit.cuh", "_shared_bytes", "_bytes", "lacks the constant"),
         ("device/unit.cuh", KEYS, f"{KEYS} KERNEL(stray_)", "holds stray_f16_d16"),
         ("launcher/launcher.cpp", "evo_abi_hash", "other", "does not export evo_abi_hash"),
-        ("ops/pair_layers/host/op.cpp", "plan_fused", "other", "export evo_plan_fused_layers"),
+        ("ops/basic/host/op.cpp", "plan_product", "other", "export evo_plan_product"),
         ("launcher/launcher.cpp", "EVO_ABI_HASH", '""', "does not hold the ABI hash"),
     ],
 )

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from evoformer._ops.registry import ops
+from evoformer._ops.registry import kernel_sets
 from evoformer.archs.families import FAMILIES
 from evoformer.build.pipeline import build_native
 
@@ -57,9 +57,9 @@ EVO_API int evo_facts_attention() { return 0; }
 
 
 def _hollow(op):
-    """The files of any other op, with each kernel that one of its units should hold."""
+    """The files of any other folder, with each kernel that one of its units should hold."""
     entries = (
-        f"EVO_API int evo_{kind}_{problem.op}() {{ return 0; }}\n"
+        f"EVO_API int evo_{kind}_{problem.step}() {{ return 0; }}\n"
         for problem in op.problems
         for kind in ("plan", "facts")
     )
@@ -76,7 +76,7 @@ def _hollow(op):
     return files
 
 
-FILES |= {name: text for op in ops()[1:] for name, text in _hollow(op).items()}
+FILES |= {name: text for op in kernel_sets()[1:] for name, text in _hollow(op).items()}
 
 
 def write_tiny_tree(root: Path) -> Path:

@@ -9,13 +9,16 @@ import sys
 import pytest
 import torch
 
-from evoformer._ops.attention import passes, self_check
+from evoformer._ops.attention import passes, trials
+from evoformer._ops.attention.units import units_of
 from evoformer._ops.registry import UNITS, ops
+from evoformer.archs.families import FAMILIES
 from evoformer.archs.gpus import Version
 from evoformer.cli import main
 from evoformer.doctor import checks, node, torch_builds
 from evoformer.doctor.report import Check
 from evoformer.doctor.torch_builds import parse_build
+from evoformer.runtime.abi import Type
 from evoformer.runtime.manifest import load_manifest, write_manifest
 from tests.standin.driver import A100, P100, V100, Gpu, Result
 from tests.standin.emulation import emulated
@@ -35,8 +38,8 @@ def use_torch(monkeypatch):
     use(CUDA_12)
     monkeypatch.setattr(checks, "torch_device", lambda ordinal: torch.device("cpu"))
     monkeypatch.setattr(platform, "machine", lambda: "x86_64")
-    monkeypatch.setattr(self_check, "WIDTHS", (32,))
-    monkeypatch.setattr(self_check, "SHAPES", ((3, 21),))
+    monkeypatch.setattr(trials, "WIDTHS", (32,))
+    monkeypatch.setattr(trials, "SHAPES", ((3, 21),))
     return use
 
 
@@ -69,8 +72,11 @@ def test_a_sound_node_runs_both_passes_in_each_dtype(use_torch, doctor):
     assert gpu["passed_over"]["sm_70"] == "is for 7.x GPUs"
     assert [check["dtype"] for check in gpu["checks"]] == ["float16", "bfloat16", "float32", "tf32"]
     assert all(0 < check["error"] < check["limit"] for check in gpu["checks"])
-    assert [check["op"] for check in gpu["op_checks"]] == ["attention"] * 4 + ["pair_layers"] * 4
-    assert {k for unit in UNITS["sm80"] for k in unit.kernels if "pair_layers" in k} <= launched
+    assert [check["op"] for check in gpu["op_checks"]] == sorted(4 * [op.name for op in ops()[:4]])
+    of_attention = {unit.name for unit in units_of(FAMILIES["sm80"])}
+    assert {
+        k for unit in UNITS["sm80"] if unit.name not in of_attention for k in unit.kernels
+    } <= launched
     for element in "f16", "bf16", "f32", "tf32":
         for step in "forward", "backward_keys":
             assert f"evoformer_{step}_{element}_d32" in launched
@@ -85,7 +91,7 @@ def test_the_text_explains_the_choice_and_warns_of_ptx(use_torch, capsys, monkey
     output = capsys.readouterr()
     assert "Loads compute_80 (PTX)" in output.out
     assert "sm_80 is ruled out by EVOFORMER_TARGET" in output.out
-    assert output.out.count(" passed") == 9
+    assert output.out.count(" passed") == 17
     assert "the driver must compile" in output.err
 
 
@@ -94,11 +100,10 @@ def test_the_text_explains_the_choice_and_warns_of_ptx(use_torch, capsys, monkey
 def test_one_wrong_element_is_found(use_torch, doctor, monkeypatch, index, name, value):
     backward = passes.backward
 
-    def spoil(*arguments):
-        gradients = backward(*arguments)
-        # The attention layer gives the memory for its gradients as one more argument.
-        if gradients[0].dtype == torch.bfloat16 and len(arguments) == 13:
-            gradients[index].view(-1)[-1] = value
+    def spoil(r, *arguments):
+        gradients = backward(r, *arguments)
+        if gradients.q.type is Type.BF16:
+            r.fill(gradients[index].view(-1)[-1:], value)
         return gradients
 
     monkeypatch.setattr(passes, "backward", spoil)

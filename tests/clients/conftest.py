@@ -6,15 +6,12 @@ import os
 import pytest
 import torch
 
-from evoformer._ops.attention import cpu
-from evoformer._torch import plans
+from evoformer._torch.plain import attention as cpu
 from evoformer.compat import hook, specs
-from evoformer.runtime.abi import Flag
-from evoformer.runtime.passes import Pass
+from evoformer.runtime.abi import Stream
+from evoformer.runtime.steps import Steps
 from tests.clients.loading import load_module
 from tests.ops.conftest import fast_backend, one_family  # noqa: F401
-
-BACKWARD = int(Flag.BACKWARD)
 
 os.environ["LAYERNORM_TYPE"] = "torch"  # or Protenix compiles its own at import
 
@@ -59,22 +56,20 @@ def site(one_family, monkeypatch):  # noqa: F811
     """Off the PyTorch path, a pass counts only when it reaches the launcher."""
     site = Site(one_family)
 
-    def count(owner, name, kind_of):
+    def count(owner, name, kinds_of):
         function = getattr(owner, name)
 
         def counted(*arguments):
-            if kind := kind_of(arguments):
-                site.passes[kind] += 1
+            site.passes.update(kinds_of(*arguments))
             return function(*arguments)
 
         monkeypatch.setattr(owner, name, counted)
 
     if one_family.name == "cpu":
-        count(cpu, "forward", lambda _: "forward")
-        count(cpu, "backward", lambda _: "backward")
+        count(cpu, "forward", lambda *_: ["forward"])
+        count(cpu, "backward", lambda *_: ["backward"])
     else:
-        monkeypatch.setattr(plans, "cache", {})  # a plan keeps the `run` that it was made with
-        count(Pass, "run", lambda call: _direction(call[0].problem))
+        count(Steps, "run", _directions)
     return site
 
 
@@ -83,5 +78,11 @@ def fast_site(fast_backend):  # noqa: F811
     return Site(fast_backend)
 
 
-def _direction(problem):
-    return problem.op == "attention" and ("forward", "backward")[problem.flags & BACKWARD]
+def _directions(steps, stream, *_):
+    return [
+        "backward"
+        if any(b"backward" in kernel.name for kernel in plan.native.kernels)
+        else "forward"
+        for plan in steps._plans
+        if plan.step == "attention" and stream != Stream.REHEARSAL
+    ]

@@ -18,7 +18,7 @@ CALL = "from evoformer import _usage; _usage.calls['transition'] += 1\n"
 
 # Lets a Python with no torch import the ops' names, in milliseconds.
 _HOLLOW_OPS = {
-    "_ops/api.py": "def attention(): ...\ndef triangle_attention(): ...\n"
+    "_torch/api.py": "def attention(): ...\ndef triangle_attention(): ...\n"
     "def DS4Sci_EvoformerAttention(): ...\n"
     "def transition(): ...\ndef triangle_self_attention(): ...\n"
     "def triangle_multiplicative_update(): ...",

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from evoformer._ops.pair_layers import passes
+from evoformer._torch import plain as plain_steps
 from evoformer.compat import cuequivariance_ops
 from evoformer.compat.cuequivariance_ops import (
     mask_to_kv_lengths,
@@ -90,7 +90,7 @@ def test_bad_multiplications_are_named(change, words):
 
 def test_the_kernels_serve_what_they_can(one_family, monkeypatch):  # noqa: F811
     if one_family.name != "cpu":
-        monkeypatch.delattr(passes, "TorchStages")
+        monkeypatch.delattr(plain_steps, "STEPS")
     serve = multiplication(theirs=lambda *_, **__: pytest.fail("the library was called"))
 
     def call(case, x, weights):

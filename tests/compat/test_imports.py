@@ -102,7 +102,7 @@ def test_a_changed_module_keeps_its_loader_and_survives_a_reload(installed):
         print(type(module.__loader__).__name__, module.DS4Sci_EvoformerAttention.__module__)
         print(deepspeed.initialize.__module__, deepspeed.ops.op_builder.OpBuilder().load())
     """
-    expected = "SourceFileLoader evoformer._ops.api\ndeepspeed compiled\n"
+    expected = "SourceFileLoader evoformer._torch.api\ndeepspeed compiled\n"
     assert installed.run(code).stdout == expected
 
 
@@ -117,7 +117,7 @@ def test_a_changed_module_keeps_its_loader_and_survives_a_reload(installed):
 )
 def test_each_way_to_import_the_op_without_deepspeed(installed, statement):
     code = f"{statement}\nprint(module.DS4Sci_EvoformerAttention.__module__)\n"
-    assert installed.run(PROBES + code * 2).stdout == "evoformer._ops.api\n" * 2
+    assert installed.run(PROBES + code * 2).stdout == "evoformer._torch.api\n" * 2
 
 
 def test_a_probe_never_finds_an_absent_deepspeed(installed):

@@ -13,7 +13,7 @@ WHOSE_OP = """
 from deepspeed.ops.deepspeed4science import DS4Sci_EvoformerAttention as op
 print(op.__module__)
 """
-OURS = "evoformer._ops.api\n"
+OURS = "evoformer._torch.api\n"
 STATE = "import sys; print(len(sys.meta_path), *sorted(sys.modules))"
 REPORT = """
 from evoformer.compat.status import examine

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from evoformer._torch import placement, plans
+from evoformer._torch import placement, programs
 from tests.ops.common import matmul_precision
 from tests.standin.emulation import FAMILIES, emulated
 
@@ -51,7 +51,7 @@ def _using(name):
             stack.enter_context(emulated(name))
         patch = stack.enter_context(pytest.MonkeyPatch.context())
         patch.setattr(placement, "locate", functools.partial(_locate_poisoned, placement.locate))
-        patch.setattr(plans, "cache", {})  # a kept plan would ignore the limits that tests lower
+        patch.setattr(programs, "cache", {})  # a kept one would ignore the limits that tests lower
         yield Backend(name)
 
 

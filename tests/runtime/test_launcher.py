@@ -4,16 +4,20 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from evoformer._ops.attention.abi import AttentionFlag
-from evoformer._ops.attention.plan import MAX_TILES
+from evoformer._ops.attention.passes import MAX_TILES
 from evoformer._ops.attention.units import units_of
+from evoformer._program.abi import Product, Reduction
 from evoformer.archs.families import FAMILIES
 from evoformer.archs.gpus import GPUS
-from evoformer.errors import DriverError
+from evoformer.errors import DriverError, InstallationError
 from evoformer.runtime import devices
 from evoformer.runtime.abi import Flag, Type
+from evoformer.runtime.steps import ABSENT, find_blas
 from tests.ops.attention.problems import STREAM, backward_problem, problem, run
+from tests.standin.blas import Blas
 from tests.standin.driver import (
     A10,
     A100,
@@ -265,3 +269,40 @@ def test_a_tensor_less_aligned_than_promised_is_refused(boot, name):
     with pytest.raises(ValueError, match="aligned"):
         run(devices.device(0).prepare(backward_problem()), **{name: 2**40 + 2})
     assert not driver.launches
+
+
+@pytest.mark.parametrize("own", [0, context_of(0), context_of(1, GREEN)])
+def test_only_a_thread_with_no_context_is_given_one_for_cublas(boot, own):
+    driver = boot([V100, A100]).driver
+    driver.thread.context = own
+    devices.device(1).attach_thread()
+    assert driver.thread.context == (own or context_of(1))
+
+
+def _product_and_fill():
+    product = Product(1, 2, 2, 2, 2, 2, 2, type=Type.F32, result_type=Type.F32)
+    fill = Reduction((4,), (0,), (1,), rank=1, result_type=Type.F32)
+    steps = [(product, [ABSENT, (0, 0), (0, 16), (1, 0)]), (fill, [ABSENT, ABSENT, (1, 0)])]
+    return devices.device(1).link(steps, 2)
+
+
+def test_a_product_runs_in_its_gpus_context_and_sums_in_float32(boot):
+    driver, contexts = boot([V100, A100]).driver, []
+    blas = Blas(before=lambda: contexts.append(driver.thread.context))
+    both, result = torch.tensor([[1.0, 2], [3, 4], [5, 6], [7, 8]]), torch.zeros(2, 2)
+    _product_and_fill().run(STREAM, *blas.find(1), [both.data_ptr(), result.data_ptr()])
+    assert (contexts, blas.modes, driver.thread.context) == ([context_of(1)], [16], 0)
+    assert torch.equal(result, both[:2] @ both[2:]) and len(driver.launches) == 1
+
+
+def test_a_product_that_cublas_refuses_raises_and_stops_the_pass(boot):
+    driver, blas = boot([V100, A100]).driver, Blas()
+    blas.status = 13
+    with pytest.raises(DriverError, match=r"product with cuBLAS on GPU 1.*status 13 for 1 product"):
+        _product_and_fill().run(STREAM, *blas.find(1), [1 << 32, 2 << 32])
+    assert not driver.launches
+
+
+def test_a_framework_that_links_no_cublas_is_named():
+    with pytest.raises(InstallationError, match=r"cuBLAS that libm\.so\.6 links"):
+        find_blas("libm.so.6")

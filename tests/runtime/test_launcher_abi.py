@@ -3,13 +3,12 @@
 import ctypes
 import enum
 import re
-import struct
 import subprocess
 
 import pytest
 
 from evoformer._ops.attention.abi import Problem
-from evoformer._ops.registry import ops
+from evoformer._ops.registry import kernel_sets
 from evoformer.archs.families import Feature
 from evoformer.errors import InstallationError
 from evoformer.runtime import abi, devices
@@ -21,7 +20,7 @@ from tests.standin.machine import TARGETS, install, launcher_library
 HEADER = CSRC / "include" / "evoformer.h"
 
 STRUCTURES = {f"evo_{kind.__name__.lower()}": kind for kind in (*abi.STRUCTURES, abi.Fact)}
-PROBLEMS = {f"evo::{problem.op}::Problem": problem for op in ops() for problem in op.problems}
+PROBLEMS = {f"evo::{p.step}::Problem": p for kernels in kernel_sets() for p in kernels.problems}
 
 
 def evaluate_in_c(expressions):
@@ -44,15 +43,15 @@ def test_sizes_offsets_and_kinds_of_fields(name):
         expected[f"offsetof({name}, {field})"] = getattr(structure, field).offset
         expected[f"sizeof({name}::{field})"] = ctypes.sizeof(kind)
         is_float = f"__builtin_classify_type({name}().{field}) == __builtin_classify_type(1.0f)"
-        expected[is_float] = kind is ctypes.c_float
+        expected[is_float] = kind in (ctypes.c_float, ctypes.c_double)
     assert evaluate_in_c(list(expected)) == expected
 
 
 def test_every_entry_point_is_in_the_registry():
     """Otherwise the build would not look for it in the launcher."""
     sources = "".join(path.read_text() for path in CSRC.glob("ops/**/*.cpp"))
-    defined = re.findall(r"^EVO_DEFINE_OP\((\w+)\)", sources, re.M)
-    assert sorted(defined) == sorted(problem.op for problem in PROBLEMS.values())
+    defined = re.findall(r"^EVO_DEFINE_STEP\((\w+)\)", sources, re.M)
+    assert sorted(defined) == sorted(problem.step for problem in PROBLEMS.values())
 
 
 def test_every_structure_is_mirrored():
@@ -71,14 +70,14 @@ def test_every_constant_is_mirrored():
 
 def test_a_call_that_lacks_an_operand_never_reaches_the_launcher(boot):
     driver = boot([A100]).driver
-    with pytest.raises(struct.error):
-        devices.device(0).prepare(problem()).run(0, 128, [16] * (len(Problem.operands) - 1))
+    with pytest.raises(AssertionError):
+        devices.device(0).link([(problem(), [(0, 0)] * len(Problem.operands))], 1)
     assert not driver.launches
 
 
 def _problem_with(**changes):
-    members = {name: getattr(Problem, name) for name in ("op", "operands", "enums", "_fields_")}
-    return type("Problem", (abi.OpProblem,), members | changes)()
+    members = {name: getattr(Problem, name) for name in ("step", "operands", "enums", "_fields_")}
+    return type("Problem", (abi.StepProblem,), members | changes)()
 
 
 _FIELDS = Problem._fields_
@@ -90,13 +89,13 @@ _FIELDS = Problem._fields_
         ({"_fields_": (_FIELDS[1], _FIELDS[0], *_FIELDS[2:])}, "Problem, batch"),
         ({"_fields_": (*_FIELDS, ("gate", ctypes.c_int64))}, "Problem, gate"),
         ({"_fields_": _FIELDS[:-1]}, "Problem, dbias"),
-        ({"operands": Problem.operands[::-1]}, "Operands, bias"),
+        ({"operands": Problem.operands[::-1]}, r"Operands\(dmask, dbias"),
         ({"enums": (enum.IntEnum("Flag", {"BIAS_PER_ROW": 64}),)}, "EVO_BIAS_PER_ROW"),
-        ({"op": "later"}, "no evo_facts_later"),
+        ({"step": "later"}, "no evo_facts_later"),
     ],
-    ids=["moved field", "new field", "lost field", "moved operand", "other constant", "new op"],
+    ids=["moved field", "new field", "lost field", "moved operand", "other constant", "new step"],
 )
-def test_an_op_that_the_launcher_would_misread_is_refused(boot, changes, named):
+def test_a_step_that_the_launcher_would_misread_is_refused(boot, changes, named):
     driver = boot([A100]).driver
     with pytest.raises(InstallationError, match=f"{named}.*pip install -e"):
         devices.device(0).prepare(_problem_with(**changes))

@@ -38,13 +38,7 @@ def test_a_deterministic_bias_gradient_summed_over_several_launches():
 def test_a_kernel_that_oversteps_the_workspace_is_reported(monkeypatch):
     with emulated("sm80"):
         device = devices.device(0)
-        prepare = device.prepare
-
-        def prepare_with_too_little(problem):
-            prepared = prepare(problem)
-            prepared.workspace_bytes -= 128
-            return prepared
-
-        monkeypatch.setattr(device, "prepare", prepare_with_too_little)
+        needed = device.workspace_bytes
+        monkeypatch.setattr(device, "workspace_bytes", lambda problem: needed(problem) - 128)
         with pytest.raises(KernelFault, match=r"evoformer_stage.*out of bounds"):
             run(draw())

@@ -1,11 +1,15 @@
 """The driver may refuse a module that fits by the load rules, as a Jetson's may."""
 
 import pytest
+import torch
 
+import evoformer
+from evoformer._torch import programs
 from evoformer.errors import DriverError, InstallationError
 from evoformer.runtime import devices
 from tests.ops.attention.problems import backward_problem, problem, run
 from tests.standin.driver import A100, V100, Gpu
+from tests.standin.emulation import cpu_as_gpu
 
 ORIN = Gpu("Orin", (8, 7), 163 << 10, 16)
 
@@ -76,3 +80,16 @@ def test_a_job_runs_on_a_gpu_that_its_driver_shows_against_our_table(boot):
     machine = boot([V100], version=13020)
     run(devices.device(0).prepare(problem()))
     assert launched(machine) == {"sm_70"}
+
+
+def test_a_pass_is_recorded_again_for_the_module_that_takes_a_refused_ones_place(boot):
+    machine = boot([A100], targets=["sm_80", "compute_70"])
+    machine.refuse("sm_80", "bf16_d32_single")
+    q = torch.zeros(1, 1, 40, 2, 32, dtype=torch.bfloat16)
+    with cpu_as_gpu(), pytest.warns(RuntimeWarning, match="refused sm_80"):
+        evoformer.attention(q, q, q, q.new_zeros(1, 1, 2, 40, 40))
+        ((step,),) = (
+            part.steps for bound in programs.cache.values() for part in bound.program.parts
+        )
+    assert launched(machine) == {"compute_70"}
+    assert step.writes["workspace"].size == devices.device(0).workspace_bytes(step.work)

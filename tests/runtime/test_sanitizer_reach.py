@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from evoformer._ops.registry import UNITS
-from evoformer._torch import placement, plans
 from evoformer.runtime import devices
 from tests.ops import sanitize
 from tests.standin.driver import A10, H100, P100, T4, V100
+from tests.standin.emulation import cpu_as_gpu
 
 
 def _zeros(shape, strides, dtype):
@@ -16,11 +16,10 @@ def _zeros(shape, strides, dtype):
 
 
 @pytest.mark.parametrize("gpu", [P100, V100, T4, A10, H100], ids=lambda gpu: gpu.name)
-def test_the_sanitizers_calls_reach_every_kernel(boot, monkeypatch, gpu):
+def test_the_sanitizers_calls_reach_every_kernel(boot, gpu):
     driver = boot([gpu]).driver
-    monkeypatch.setattr(placement, "locate", lambda tensor: (0, 0, _zeros))
-    monkeypatch.setattr(plans, "cache", {})
-    sanitize.main(["--device", "cpu"])
+    with cpu_as_gpu(_zeros):
+        sanitize.main(["--device", "cpu"])
     units = UNITS[devices.device(0).selection.module.family]
     built = {kernel for unit in units for kernel in unit.kernels}
     assert {launch.function.name for launch in driver.launches} == built

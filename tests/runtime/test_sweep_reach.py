@@ -4,21 +4,18 @@ import ctypes
 import functools
 import itertools
 import re
-from types import SimpleNamespace
-from unittest import mock
 
 import pytest
-import torch
 
 from evoformer._ops.attention.abi import AttentionFlag, Problem
 from evoformer._ops.attention.units import units_of
-from evoformer._torch import placement, plans
 from evoformer.archs.families import FAMILIES
-from evoformer.runtime import abi, devices
+from evoformer.runtime import abi
 from evoformer.runtime.abi import Type
 from tests.ops.attention import sweep
 from tests.ops.attention.problems import problem
 from tests.standin.compiler import CSRC, compile_cached, including
+from tests.standin.notes import Notes
 
 pytestmark = pytest.mark.slow
 
@@ -75,17 +72,11 @@ def swept_problems():
     """Each call of the sweep, with what the front end asks of the launcher for it."""
     asked = []
 
-    def prepare(made):
-        return SimpleNamespace(workspace_bytes=0, run=lambda *_: asked.append((call, made)))
-
-    place = 0, 0, placement.allocator(torch.device("cpu"))
-    with (
-        mock.patch.object(placement, "locate", lambda tensor: place),
-        mock.patch.object(plans, "cache", {}),
-        mock.patch.object(devices, "device", lambda ordinal: SimpleNamespace(prepare=prepare)),
-    ):
+    with Notes().active() as gpu:
         for call in sweep.calls():
             call.run(call.laid_out(call.case()))
+            asked += [(call, s.problem) for s in gpu.steps if s.problem.step == "attention"]
+            gpu.steps.clear()
     return asked
 
 

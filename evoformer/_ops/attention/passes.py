@@ -1,221 +1,207 @@
-"""Runs a pass on the GPU, or hands it to the CPU path. Only the tensors' device decides which.
+"""Records attention's passes: for the op, and for the layers that are built around it."""
 
-Small crops are bound by host time, so a call whose shapes have been seen before does only this:
-one look-up, one allocation for each result, and one call of the launcher. A core that has slept
-between passes has cold caches, so each further function on that path costs a microsecond or two.
-"""
-
+import itertools
 import math
-from typing import Any
+from collections.abc import Container, Sequence
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
+from evoformer._ops.attention.abi import AttentionFlag, Problem, Strides
+from evoformer._ops.attention.geometry import (
+    MAX_WIDTH,
+    Geometry,
+    Options,
+    has_transposed_results,
+    measure_shapes,
+)
+from evoformer._program.recorder import Recorder, Views
+from evoformer._program.view import VECTOR_BYTES, Shape, View
+from evoformer.runtime.abi import Flag, Type
 
-from evoformer._ops.attention import cpu
-from evoformer._ops.attention.abi import AttentionFlag
-from evoformer._ops.attention.checks import measure
-from evoformer._ops.attention.geometry import Layout
-from evoformer._ops.attention.plan import plan_backward, plan_forward
-from evoformer._torch import placement, plans
-from evoformer.runtime import devices
-from evoformer.runtime.abi import Flag
+MAX_LENGTH = 2**24 - 1
+MAX_TILES = 2**29 - 1
 
-# Plain ints: arithmetic on an enum.IntFlag takes microseconds.
-EXACT_MAXIMUM = int(AttentionFlag.EXACT_MAXIMUM)
-_ALIGNED = int(Flag.ALIGNED)
-_DETERMINISTIC = int(Flag.DETERMINISTIC)
+_WITH_CHANNELS = ("q", "k", "v", "out", "dout", "dq", "dk", "dv")
+_CONTIGUOUS = ("statistics", "dmask")
+_BY_TOKEN = Options()
 
-_is_deterministic = torch._C._get_deterministic_algorithms
+
+class Inputs(NamedTuple):
+    """Or their gradients."""
+
+    q: View
+    k: View
+    v: View
+    bias: View | None
+    mask: View | None
 
 
 def forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bias: Tensor | None,
-    mask: Tensor | None,
-    scale: float | None,
-    layout: Layout,
-    flags: int,
-    want_statistics: bool,
-    place: placement.Place | None = None,
-) -> tuple[Tensor, Tensor | None]:
-    if (place := place or placement.locate(q)) is None:
-        return cpu.forward(q, k, v, bias, mask, scale, layout, want_statistics)
-    ordinal, stream, allocate = place
-    if (
-        q.is_neg() or k.is_neg() or v.is_neg()
-        or (bias is not None and bias.is_neg())
-        or (mask is not None and mask.is_neg())
-    ):  # fmt: skip
-        q, k, v, bias, mask = _resolve_negation(q, k, v, bias, mask)
-    at_q, at_k, at_v = q.data_ptr(), k.data_ptr(), v.data_ptr()
-    if not (at_q | at_k | at_v) & 15:
-        flags |= _ALIGNED
-    key = plan_forward, _signature(ordinal, q, k, v, bias, mask, scale, layout, flags)
-    plan = plans.cache.get(key)
-    if plan is None:
-        plan = plans.keep(key, forward_plan(ordinal, q, k, v, bias, mask, scale, layout, flags))
-
-    for_out, for_statistics = plan.results
-    out = allocate(*for_out)
-    statistics = allocate(*for_statistics) if want_statistics else None
-    if plan.is_empty:
-        if statistics is not None:
-            statistics[..., 0], statistics[..., 1] = 0, math.inf
-        return out.zero_(), statistics
-    operands = (
-        at_q, at_k, at_v,
-        0 if mask is None else mask.data_ptr(),
-        0 if bias is None else bias.data_ptr(),
-        out.data_ptr(),
-        0 if statistics is None else statistics.data_ptr(),
-        0, 0, 0, 0, 0, 0,  # the gradients
-    )  # fmt: skip
-    plan.launch(stream, allocate, operands)
+    r: Recorder, inputs: Inputs, options: Options = _BY_TOKEN, has_statistics: bool = False
+) -> tuple[View, View | None]:
+    geometry = _measure(r, inputs, options)
+    out = _like_q(r, inputs.q, geometry.output(options.heads_first), options)
+    statistics = r.empty(Type.F32, *geometry.per_query(2)) if has_statistics else None
+    if _is_empty(r, geometry):
+        if statistics:
+            r.fill(statistics[..., 0], 0), r.fill(statistics[..., 1], math.inf)
+        return r.fill(out, 0), statistics
+    flags = AttentionFlag.EXACT_MAXIMUM * options.exact_maximum
+    flags |= AttentionFlag.BIAS_PER_ROW * _varies_by_row(inputs.bias, has_gradient=False)
+    _launch(r, geometry, options, flags, inputs._asdict(), {"out": out, "statistics": statistics})
     return out, statistics
 
 
-def forward_plan(
-    ordinal: int,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bias: Tensor | None,
-    mask: Tensor | None,
-    scale: float | None,
-    layout: Layout,
-    flags: int,
-) -> plans.CachedPlan:
-    """Only the tensors' layouts count."""
-    gpu, geometry = devices.device(ordinal), measure(q, k, v, bias, mask, layout)
-    inputs = plans.describe(q=q, k=k, v=v, bias=bias, mask=mask)
-    return plans.CachedPlan(plan_forward(gpu, geometry, inputs, scale, layout, flags))
-
-
 def backward(
-    dout: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bias: Tensor | None,
-    mask: Tensor | None,
-    out: Tensor,
-    statistics: Tensor,
-    scale: float | None,
-    layout: Layout,
-    flags: int,
-    want_dbias: bool,
-    want_dmask: bool,
-    into: tuple[Tensor, Tensor, Tensor] | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
-    """Reads every stride again, since a saved-tensor hook may have changed them.
+    r: Recorder,
+    inputs: Inputs,
+    out: View,
+    statistics: View,
+    dout: View,
+    wanted: Container[str],
+    options: Options = _BY_TOKEN,
+    into: Sequence[View] = (),
+) -> Inputs:
+    """The bias and the mask get gradients if `wanted` names them. `into` can take dq, dk and dv."""
+    geometry, q = _measure(r, inputs, options), inputs.q
+    dq, dk, dv = into or (_like_q(r, q, view.shape, options) for view in inputs[:3])
+    bias, mask = (
+        view if name in wanted else None
+        for name, view in zip(("bias", "mask"), inputs[3:], strict=True)
+    )
+    per_row = _varies_by_row(inputs.bias, has_gradient=bool(bias))
+    dbias, dmask = (view and r.empty(view.type, *view.shape) for view in (bias, mask))
+    if _is_empty(r, geometry):
+        for gradient in filter(None, (dq, dk, dv, dbias, dmask)):
+            r.fill(gradient, 0)
+        return Inputs(dq, dk, dv, dbias, dmask)
 
-    `into` can give the memory for dq, dk and dv, each starting at a multiple of 16 bytes.
-    """
-    if (place := placement.locate(q)) is None:
-        found = cpu.backward(dout, q, k, v, bias, mask, scale, layout, want_dbias, want_dmask)
-        for destination, source in zip(into or (), found[:3], strict=False):
-            destination.copy_(source)
-        return found
-    ordinal, stream, allocate = place
-    if (
-        q.is_neg() or k.is_neg() or v.is_neg()
-        or (bias is not None and bias.is_neg())
-        or (mask is not None and mask.is_neg())
-    ):  # fmt: skip
-        q, k, v, bias, mask = _resolve_negation(q, k, v, bias, mask)
-    at_q, at_k, at_v = q.data_ptr(), k.data_ptr(), v.data_ptr()
-    at_out, at_dout, at_statistics = out.data_ptr(), dout.data_ptr(), statistics.data_ptr()
-    of_out, of_dout = out.is_contiguous() or out.stride(), dout.is_contiguous() or dout.stride()
-    # That of a sum, for one, is broadcast. Copying it costs far less than reading it in place.
-    if dout.is_neg() or ((at_dout & 15 or of_dout != of_out) and not _is_read_at_speed(dout)):
-        dout = torch.empty_like(out).copy_(dout)
-        at_dout, of_dout = dout.data_ptr(), dout.stride()
-    if at_statistics & 7 or not statistics.is_contiguous():  # they are read in pairs
-        statistics = statistics.clone(memory_format=torch.contiguous_format)
-        at_statistics = statistics.data_ptr()
-    if not (at_q | at_k | at_v | at_out | at_dout) & 15:
-        flags |= _ALIGNED
-    if _is_deterministic():
-        flags |= _DETERMINISTIC
-    signature = _signature(ordinal, q, k, v, bias, mask, scale, layout, flags)
-    of_gradients = into and tuple(map(Tensor.stride, into))
-    key = plan_backward, signature, of_out, of_dout, of_gradients, want_dbias, want_dmask
-    plan = plans.cache.get(key)
-    if plan is None:
-        gpu, geometry = devices.device(ordinal), measure(q, k, v, bias, mask, layout)
-        inputs = plans.describe(q=q, k=k, v=v, bias=bias, mask=mask, out=out, dout=dout)
-        if into:
-            inputs |= plans.describe(dq=into[0], dk=into[1], dv=into[2])
-        made = plan_backward(gpu, geometry, inputs, scale, layout, flags, want_dbias, want_dmask)
-        plan = plans.remember(key, made)
-
-    results = plan.results
-    dq, dk, dv = into or (allocate(*results[0]), allocate(*results[1]), allocate(*results[2]))
-    dbias = allocate(*results[3]) if want_dbias else None
-    dmask = allocate(*results[-1]) if want_dmask else None
-    if plan.is_empty:
-        for gradient in (dq, dk, dv, dbias, dmask):
-            if gradient is not None:
-                gradient.zero_()
-    else:
-        operands = (
-            at_q, at_k, at_v,
-            0 if mask is None else mask.data_ptr(),
-            0 if bias is None else bias.data_ptr(),
-            at_out, at_statistics, at_dout,
-            dq.data_ptr(), dk.data_ptr(), dv.data_ptr(),
-            0 if dbias is None else dbias.data_ptr(),
-            0 if dmask is None else dmask.data_ptr(),
-        )  # fmt: skip
-        plan.launch(stream, allocate, operands)
-    if plan.needs_sums:
-        return dq, dk, dv, _sum_to(dbias, bias), _sum_to(dmask, mask)
-    return dq, dk, dv, dbias, dmask
+    if not r.is_plain:  # the kernels sum over nothing but the rows that share a bias
+        batch, rows, heads, queries, keys, _ = geometry
+        whole = *batch, rows if per_row else 1, heads, queries, keys
+        if bias and bias.size != math.prod(whole):
+            dbias = r.empty(Type.F32, *whole)
+        dmask = mask and r.empty(Type.F32, *batch, rows, heads, 1, keys)
+        # That of a sum, for one, is broadcast. Copying it costs far less than reading it in place.
+        if dout.type is not q.type or not _is_read_at_speed(dout, out):
+            dout = r.copy(dout, _like_q(r, q, out.shape, options))
+        statistics = r.contiguous(statistics)
+    flags = Flag.BACKWARD | Flag.DETERMINISTIC * r.is_deterministic
+    reads = inputs._asdict() | {"out": out, "statistics": statistics, "dout": dout}
+    writes = {"dq": dq, "dk": dk, "dv": dv, "dbias": dbias, "dmask": dmask}
+    _launch(r, geometry, options, int(flags) | AttentionFlag.BIAS_PER_ROW * per_row, reads, writes)
+    dbias, dmask = (
+        total and like and r.sum_to(total, *like.shape)
+        for total, like in ((dbias, bias), (dmask, mask))
+    )
+    return Inputs(dq, dk, dv, dbias, dmask)
 
 
-def _resolve_negation(*tensors: Any) -> list[Any]:
-    """Copies each lazily negated view, whose memory holds the wrong sign."""
-    return [None if tensor is None else tensor.resolve_neg() for tensor in tensors]
+def _measure(r: Recorder, inputs: Inputs, options: Options) -> Geometry:
+    geometry = measure_shapes(inputs.q.shape, inputs.k.shape, inputs.v.shape, options.heads_first)
+    # This holds on the CPU too, so that a model tried there also runs on a GPU.
+    if geometry.width > MAX_WIDTH:
+        raise ValueError(
+            f"the head width (the last axis of q) is {geometry.width}, and the limit is "
+            f"{MAX_WIDTH}. Use more and narrower heads, or torch's scaled_dot_product_attention."
+        )
+    if r.is_plain:
+        return geometry
+    if inputs.q.type is Type.F64:
+        raise TypeError(
+            "q, k and v are float64, which only the CPU path takes. "
+            "Cast them to float32, or move them to the CPU."
+        )
+    length = max(geometry.queries, geometry.keys)
+    if length > MAX_LENGTH:
+        raise ValueError(
+            f"a row has {length} tokens, and the limit is {MAX_LENGTH}. "
+            "Check that the axes of q, k and v are in the right order."
+        )
+    tiles = math.prod(geometry.per_query(1)[:-2]) * -(-length // 64)
+    if tiles > MAX_TILES:
+        raise ValueError(
+            f"batch x rows x heads x ceil(length / 64) is {tiles}, and the limit is {MAX_TILES}. "
+            "Split the call over its rows."
+        )
+    return geometry
 
 
-def _is_read_at_speed(tensor: Tensor) -> bool:
-    """Whether its layout allows both vector loads and TMA."""
-    *steps, last = tensor.stride()
-    chunk = 16 // tensor.element_size()
-    pairs = zip(tensor.shape, steps, strict=False)
-    is_aligned = all(size == 1 or (step > 0 and step % chunk == 0) for size, step in pairs)
-    return is_aligned and last == 1 and tensor.data_ptr() % 16 == 0
+def _is_empty(r: Recorder, geometry: Geometry) -> bool:
+    return 0 in geometry.per_query(geometry.keys) or (geometry.width == 0 and not r.is_plain)
 
 
-def _signature(
-    ordinal: int,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bias: Tensor | None,
-    mask: Tensor | None,
-    scale: float | None,
-    layout: Layout,
-    flags: int,
-) -> tuple[object, ...]:
-    """A contiguous tensor's strides follow from its shape, and take four times as long to read."""
-    return (
-        ordinal, scale, layout, flags,
-        q.shape, q.is_contiguous() or q.stride(), q.dtype,
-        k.shape, k.is_contiguous() or k.stride(), k.dtype, k.device,
-        v.shape, v.is_contiguous() or v.stride(), v.dtype, v.device,
-        None if bias is None
-        else (bias.shape, bias.is_contiguous() or bias.stride(), bias.dtype, bias.device),
-        None if mask is None
-        else (mask.shape, mask.is_contiguous() or mask.stride(), mask.dtype, mask.device),
-    )  # fmt: skip
+def _like_q(r: Recorder, q: View, shape: Shape, options: Options) -> View:
+    order = list(range(len(shape)))
+    if options.follows_q and has_transposed_results(q.strides):
+        order[-3], order[-2] = order[-2], order[-3]
+    return r.empty(q.type, *shape, order=order)
 
 
-def _sum_to(gradient: Tensor | None, operand: Tensor | None) -> Tensor | None:
-    if gradient is None or operand is None:
-        return None
-    if gradient.shape != operand.shape:
-        gradient = gradient.sum_to_size(operand.shape)
-    return gradient if gradient.dtype is operand.dtype else gradient.to(operand.dtype)
+def _varies_by_row(bias: View | None, has_gradient: bool) -> bool:
+    """An expanded bias is shared, unless each row's gradient is needed apart."""
+    if bias is None or bias.rank < 4 or bias.shape[-4] == 1:
+        return False
+    return has_gradient or bias.strides[-4] != 0
+
+
+def _is_read_at_speed(dout: View, out: View) -> bool:
+    """Whether it lies as `out` does, or else allows both vector loads and TMA."""
+    *steps, last = _strides(dout)
+    allows_both = last == 1 and all(
+        size == 1 or (step > 0 and step * dout.type.bytes % VECTOR_BYTES == 0)
+        for size, step in zip(dout.shape, steps, strict=False)
+    )
+    return dout.starts_at_multiple() and (allows_both or _strides(dout) == _strides(out))
+
+
+def _strides(view: View) -> list[int]:
+    """With 0 for an axis of size 1, which then broadcasts."""
+    return [0 if size == 1 else step for size, step in zip(view.shape, view.strides, strict=True)]
+
+
+def _launch(
+    r: Recorder, geometry: Geometry, options: Options, flags: int, reads: Views, writes: Views
+) -> None:
+    """The step sees each view as [*, N, H, L, ...]."""
+    batch, views = geometry.batch, {}
+    for name, view in {**reads, **writes}.items():
+        if view:
+            is_by_token = name in _WITH_CHANNELS and not options.heads_first
+            view = view.transpose(-3, -2) if is_by_token else view
+            views[name] = view[(None,) * (len(batch) + 4 - view.rank)]
+    strides = {name: _strides(view) for name, view in views.items()}
+
+    looped = 0 if r.is_plain else _count_looped_axes(batch, list(strides.values()))
+    launches = [
+        {
+            name: view[tuple(min(i, size - 1) for i, size in zip(index, view.shape, strict=False))]
+            for name, view in views.items()
+        }
+        for index in itertools.product(*map(range, batch[:looped]))
+    ]
+    moved = (own[name] for own in launches for name in _WITH_CHANNELS if name in own)
+    flags |= int(Flag.ALIGNED) * all(view.starts_at_multiple() for view in moved)
+
+    problem = Problem(math.prod(batch[looped:]), *geometry[1:], type=views["q"].type)
+    problem.flags = int(flags) | r.precision_flags(views["q"].type)
+    problem.scale = max(geometry.width, 1) ** -0.5 if options.scale is None else options.scale
+    for name in views.keys() & {"mask", "bias", "dbias"}:
+        setattr(problem, f"{name}_type", views[name].type)
+    merged = [axis for axis in range(looped, len(batch)) if batch[axis] > 1]
+    for name in strides.keys() - _CONTIGUOUS:
+        batch_stride = strides[name][merged[-1]] if merged else 0
+        setattr(problem, name, Strides(batch_stride, *strides[name][-4:]))
+
+    workspace = None
+    for own in launches:
+        read, written = ({name: own.get(name) for name in names} for names in (reads, writes))
+        workspace = r.launch(problem, read, written, workspace)
+
+
+def _count_looped_axes(batch: Sequence[int], strides: list[list[int]]) -> int:
+    """The kernels have one batch axis. Leading axes that cannot merge into it take a loop."""
+    axes = [axis for axis, size in enumerate(batch) if size > 1]
+    for outer, inner in reversed(list(itertools.pairwise(axes))):
+        if any(steps[outer] != steps[inner] * batch[inner] for steps in strides):
+            return outer + 1
+    return 0

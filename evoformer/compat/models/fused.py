@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from evoformer._ops.attention.api import attention
 from evoformer._ops.attention.geometry import MAX_WIDTH
-from evoformer._ops.pair_layers import dispatch
-from evoformer._ops.pair_layers.abi import MAX_CHANNELS, VECTOR
-from evoformer._ops.pair_layers.layer import Layer
-from evoformer._ops.pair_layers.layer_norm import LAYER_NORM
-from evoformer._ops.pair_layers.multiplication import MULTIPLICATION
-from evoformer._ops.pair_layers.self_attention import SELF_ATTENTION
-from evoformer._ops.pair_layers.stages import wide
-from evoformer._ops.pair_layers.transition import TRANSITION
+from evoformer._ops.layer.op import Layer
+from evoformer._ops.layer_norm import OP as LAYER_NORM
+from evoformer._ops.multiplication import OP as MULTIPLICATION
+from evoformer._ops.self_attention import OP as SELF_ATTENTION
+from evoformer._ops.tokenwise.abi import MAX_CHANNELS, VECTOR
+from evoformer._ops.transition import OP as TRANSITION
+from evoformer._torch.functions import layers
+from evoformer._torch.functions.attention import attention
+from evoformer._torch.precision import wide
 from evoformer.compat.replay.recorder import as_one_step
 
 # Below this, torch's layer norm takes less time than our launch does.
@@ -69,12 +69,12 @@ def transition(norm: Any, up: Any, gate: Any, down: Any) -> Fused:
 
 @as_one_step
 def update(fused: Fused, x: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
-    """`mask` has 1 for a real pair and 0 for padding. The options are dispatch.apply's."""
+    """`mask` has 1 for a real pair and 0 for padding. The options are layers.apply's."""
     if mask is not None and fused.masked_logit is not None:
         # Added, as the models do it, so that even padding gets the gradient that it had.
         mask = torch.rsub(mask.float(), fused.masked_logit, alpha=fused.masked_logit)
     options = {"is_transposed": fused.is_transposed, **options}
-    return dispatch.apply(fused.layer, x, mask, fused.weights, fused.eps, **options)
+    return layers.apply(fused.layer, x, mask, fused.weights, fused.eps, **options)
 
 
 def added(
@@ -106,7 +106,7 @@ def layer_norm(norm: Any, x: Tensor) -> Tensor:
 @as_one_step
 def _normalise(x: Tensor, weights: Sequence[Tensor | None], eps: float) -> Tensor:
     with torch.autocast(x.device.type, enabled=False):
-        return dispatch.apply(LAYER_NORM, x, None, weights, eps)
+        return layers.apply(LAYER_NORM, x, None, weights, eps)
 
 
 @as_one_step
@@ -133,7 +133,7 @@ def attend(
 def _attend_centred(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, mask: Tensor | None, scale: float | None
 ) -> Tensor:
-    """To train, the values' mean goes round attention, as in Stages.centre."""
+    """To train, the values' mean goes round attention, as in the layers' own kernels."""
     if not (
         torch.is_grad_enabled()
         and any(t is not None and t.requires_grad for t in (q, k, bias, mask))

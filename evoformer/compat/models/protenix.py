@@ -96,7 +96,7 @@ def _fits_attention(layer: Any, q_x: Tensor, **rest: Any) -> bool:
         return False
     is_float32 = q_x.is_cuda and precision.product_dtype(q_x) == torch.float32
     # Dynamo cannot read the setting.
-    is_exact = is_float32 and not routing.is_compiling() and not precision.flags(q_x.dtype)
+    is_exact = is_float32 and not routing.is_compiling() and not precision.allows_tf32()
     is_narrow = q_x.dtype.itemsize == 2 and precision.autocast_dtype(q_x) is None
     is_plain = q_x.dim() >= 2 and not (is_narrow or is_exact)
     return is_plain and fused.is_worth_attending(q_x, rest["kv_x"], layer.c_hidden)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from evoformer._ops.pair_layers import checks
+from evoformer._torch.functions import layers
 from evoformer.compat.models.fused import Fused
 from evoformer.compat.models.replacement import PastLimits, Unserved
 
@@ -39,11 +39,8 @@ def expect_taken(fused: Fused, *norms: Any) -> None:
     channels = next(w for w in weights if w is not None).shape[-1]
     x = torch.empty((1, 1, channels), device="meta")
     try:
-        checks.as_eps(fused.eps)
-        sizes = checks.measure(fused.layer, fused.layer.inputs((x, None, None, *weights)))
-        refusal = checks.past_limits(x, sizes)
-    except (TypeError, ValueError) as error:
-        refusal = error
-    if refusal is not None:
+        layers.is_within_limits(fused.layer, x, None, weights, fused.eps, must_be=True)
+    except (TypeError, ValueError) as refusal:
         # Its first sentence: the cure is for a caller of our functions.
-        raise PastLimits(str(refusal).partition(". ")[0].rstrip("."), fused.layer.takes_pairs)
+        cause = str(refusal).partition(". ")[0].rstrip(".")
+        raise PastLimits(cause, fused.layer.takes_pairs) from None

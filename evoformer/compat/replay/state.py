@@ -65,7 +65,7 @@ def settings(sample: Tensor) -> Hashable:
     """Those of torch's that change what an op computes."""
     return (
         precision.autocast_dtype(sample),
-        precision.flags(torch.float32),
+        precision.allows_tf32(),
         torch.are_deterministic_algorithms_enabled(),
         torch.is_inference_mode_enabled(),
     )

@@ -2,6 +2,7 @@
 
 from evoformer._ops.attention.abi import Problem, Strides
 from evoformer.runtime.abi import Flag, Type
+from evoformer.runtime.steps import Steps
 
 STREAM = 0x5000
 
@@ -24,7 +25,8 @@ def backward_problem(**changes):
     return problem(**{"flags": Flag.ALIGNED | Flag.BACKWARD, "dbias_type": Type.F32} | changes)
 
 
-def run(prepared, stream=STREAM, **changes):
+def run(plan, stream=STREAM, **changes):
+    """As a single step, with an address for its workspace and for each operand."""
     names = "workspace", *Problem.operands
-    workspace, *operands = (changes.get(name, (i + 1) << 32) for i, name in enumerate(names))
-    prepared.run(stream, workspace, operands)
+    steps = Steps([(plan, [(index, 0) for index in range(len(names))])], len(names))
+    steps.run(stream, 0, 0, [changes.get(name, (i + 1) << 32) for i, name in enumerate(names)])

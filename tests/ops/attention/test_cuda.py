@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import evoformer
-from evoformer._ops.attention import cpu
+from evoformer._torch.plain import attention as cpu
 from tests.ops.attention.cases import INPUTS, Case, draw, run
 from tests.ops.attention.reference import assert_right, check, exact
 from tests.ops.common import BF16, F32, matmul_precision, normal

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import evoformer
-from evoformer._ops.attention import cpu
+from evoformer._torch.plain import attention as cpu
 from tests.ops.attention.cases import INPUTS, LAYOUTS, draw, run, spans, via_attention
 from tests.ops.attention.reference import assert_right, check
 from tests.ops.common import BF16, DTYPES, F16, F32, F64, label, normal

@@ -1,15 +1,14 @@
 """What the front end asks of the launcher, seen by a device that only takes notes."""
 
 import collections
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 import evoformer
-from evoformer._ops.attention import cpu
 from evoformer._ops.attention.abi import AttentionFlag
-from evoformer._torch import placement, plans, precision
+from evoformer._torch import placement, precision, programs
+from evoformer._torch.plain import attention as cpu
 from evoformer.errors import UnsupportedDeviceError
 from evoformer.runtime import devices
 from evoformer.runtime.abi import Flag, Type
@@ -23,35 +22,26 @@ from tests.ops.attention.cases import (
     via_triangle,
 )
 from tests.ops.common import F32, F64, matmul_precision
-
-STREAM = 77
-ALLOCATE = placement.allocator(torch.device("cpu"))
+from tests.standin.notes import STREAM, Notes
 
 
-class Recorder:
-    def __init__(self):
-        self.problems, self.launches = [], []
+class Gpu(Notes):
+    @property
+    def launches(self):
+        return [step for step in self.steps if step.problem.step == "attention"]
 
-    def prepare(self, problem):
-        def launch(stream, workspace, operands):
-            fields = dict(zip(problem.operands, operands, strict=True))
-            fields |= {"problem": problem, "stream": stream, "workspace": workspace}
-            self.launches.append(SimpleNamespace(**fields))
-
-        self.problems.append(problem)
-        return SimpleNamespace(workspace_bytes=1000, run=launch)
+    @property
+    def problems(self):
+        return [problem for problem in self.linked if problem.step == "attention"]
 
     def have(self, flag):
         return [bool(launch.problem.flags & flag) for launch in self.launches]
 
 
 @pytest.fixture
-def gpu(monkeypatch):
-    recorder = Recorder()
-    monkeypatch.setattr(placement, "locate", lambda tensor: (0, STREAM, ALLOCATE))
-    monkeypatch.setattr(plans, "cache", {})
-    monkeypatch.setattr(devices, "device", lambda ordinal: recorder)
-    return recorder
+def gpu():
+    with Gpu().active() as notes:
+        yield notes
 
 
 @pytest.mark.parametrize("call", [via_attention, via_triangle])
@@ -62,7 +52,7 @@ def test_no_input_is_copied(gpu, call, layout):
     run(case, call)
     forward, backward = gpu.launches
     for launch in (forward, backward):
-        assert (launch.stream, launch.workspace % 128, launch.problem.batch) == (STREAM, 0, 4)
+        assert (launch.stream, launch.workspace % 16, launch.problem.batch) == (STREAM, 0, 4)
         assert all(getattr(launch, name) == getattr(case, name).data_ptr() for name in INPUTS)
     assert (backward.dout == case.dout.data_ptr()) == (layout not in ("odd offset", "gaps"))
 
@@ -95,17 +85,17 @@ def test_a_repeated_call_only_allocates(gpu, rank, triangle):
 
 
 def test_the_cache_is_bounded(gpu, monkeypatch):
-    monkeypatch.setattr(plans, "MAX_PLANS", 5)
+    monkeypatch.setattr(programs, "MAX_PROGRAMS", 5)
     for length in range(1, 20):
         run(draw(queries=length))
-        assert 0 < len(plans.cache) <= 5
+        assert 0 < len(programs.cache) <= 5
 
 
-def test_each_gpu_has_its_own_plans(gpu, monkeypatch):
-    other = Recorder()
+def test_each_gpu_has_its_own_programs(gpu, monkeypatch):
+    other, allocate = Gpu(), placement.allocator(torch.device("cpu"))
     monkeypatch.setattr(devices, "device", [gpu, other].__getitem__)
     for ordinal in (0, 1, 0):
-        monkeypatch.setattr(placement, "locate", lambda tensor, place=(ordinal, 0, ALLOCATE): place)
+        monkeypatch.setattr(placement, "locate", lambda tensor, place=(ordinal, 0, allocate): place)
         run(draw(), wanted=())
     assert (len(gpu.launches), len(other.launches)) == (2, 1)
 
@@ -183,10 +173,10 @@ def test_sizes_past_the_limits_are_refused_before_any_allocation(gpu, shape, mes
 
 
 def test_an_uncovered_gpu_never_falls_back(gpu, monkeypatch):
-    def refuse(problem):
+    def refuse():
         raise UnsupportedDeviceError("no module")
 
-    monkeypatch.setattr(gpu, "prepare", refuse)
+    monkeypatch.setattr(gpu, "family", refuse)
     monkeypatch.delattr(cpu, "forward")
     with pytest.raises(UnsupportedDeviceError):
         run(draw(), via_deepspeed)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import torch
 
-from evoformer._ops.pair_layers.units import FUSED_CHANNELS
+from evoformer._ops.fused.units import CHANNELS as FUSED_CHANNELS
 from tests.ops.common import BF16, F16, F32, F64, matmul_precision
 from tests.ops.pair_layers import cases
 from tests.ops.pair_layers.cases import Precision

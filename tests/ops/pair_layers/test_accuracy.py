@@ -3,7 +3,10 @@
 import pytest
 import torch
 
-from evoformer._ops.pair_layers import transition
+from evoformer._ops.transition import general as transition
+from evoformer._program.abi import Product
+from evoformer._torch import programs
+from evoformer.runtime.abi import Type
 from tests.ops.common import BF16, F16, F32, F64, label, matmul_precision
 from tests.ops.pair_layers.cases import (
     DROPOUTS,
@@ -35,17 +38,18 @@ def test_every_kernel_of_every_family(backend, layer, precision):
     check(backend, draw(layer, 9, precision=precision, residual=True))
 
 
-def test_no_batched_product_is_in_bfloat16_before_ampere(backend, monkeypatch):
+def test_no_batched_product_is_in_bfloat16_before_ampere(backend):
     """cuBLAS would refuse it, which no newer GPU can show."""
-    dtypes, product = set(), torch.Tensor.baddbmm_
-    monkeypatch.setattr(
-        torch.Tensor,
-        "baddbmm_",
-        lambda out, *a, **k: dtypes.add(out.dtype) or product(out, *a, **k),
-    )
     predict(draw("outgoing", 3, 8, 8, MIXED).to(backend.device))
     is_ampere = backend.name == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
-    assert dtypes == ({BF16} if is_ampere or backend.name == "sm80" else set())
+    steps = [
+        step
+        for bound in programs.cache.values()
+        for part in bound.program.parts
+        for step in part.steps
+    ]
+    types = {s.reads["a"].type for s in steps if isinstance(s.work, Product) and s.work.batch > 1}
+    assert (Type.BF16 in types) == (is_ampere or backend.name == "sm80")
 
 
 @pytest.mark.parametrize("residual", [False, True])

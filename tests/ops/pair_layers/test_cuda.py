@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from evoformer._ops.pair_layers import passes
-from tests.ops.common import BF16, F32, normal
+from evoformer._torch import plain as plain_steps
+from tests.ops.common import BF16, F32, fresh_python, normal
 from tests.ops.pair_layers.cases import LAYERS, MIXED, ONE_OF_EACH, Precision, draw, predict, run
 from tests.ops.pair_layers.reference import assert_right, assert_same_bits, check, plain
 
@@ -21,7 +21,7 @@ def _overwrite(case, source):
 
 @each_layer
 def test_the_kernels_are_what_runs(cuda, monkeypatch, layer):
-    monkeypatch.delattr(passes, "TorchStages")
+    monkeypatch.delattr(plain_steps, "STEPS")
     check(cuda, draw(layer))
 
 
@@ -39,13 +39,16 @@ def test_a_side_stream(cuda, layer):
     assert_right(got, fresh)
 
 
+@pytest.mark.parametrize("channels", [24, 64], ids=["general", "fused"])
+@pytest.mark.parametrize("is_warm", [True, False], ids=["repeated", "first"])
 @each_layer
-def test_a_graph_replays_on_new_inputs_and_weights(cuda, layer):
-    case, fresh = (draw(layer, 21, precision=MIXED, seed=seed).to("cuda") for seed in (1, 2))
+def test_a_graph_replays_on_new_inputs_and_weights(cuda, layer, is_warm, channels):
+    sizes = 21, channels, channels, MIXED
+    case, fresh = (draw(layer, *sizes, seed=seed).to("cuda") for seed in (1, 2))
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        run(case)
+        run(case if is_warm else draw(layer).to("cuda"))  # torch makes cuBLAS's handles
     torch.cuda.synchronize()
     with torch.cuda.graph(graph, stream=stream):
         got = run(case)
@@ -72,3 +75,31 @@ def test_offsets_past_32_bits(cuda, layer):
     assert_right({"out": out[-2:]}, small)
     expected = plain(small, x[0], small.weights)
     assert (out[batch // 2] - expected).norm() < 0.02 * expected.norm()
+
+
+def test_autograds_thread_may_start_with_a_product_and_nothing_warns(cuda):
+    program = """
+import warnings, torch, evoformer
+warnings.filterwarnings("error", ".*cuBLAS.*")
+x, w = (torch.ones(64, 64, device="cuda", requires_grad=True) for _ in range(2))
+dout = torch.ones_like(x)
+out = evoformer.transition(x, norm_weight=None, up_weight=w, down_weight=w, residual=True)
+print(torch.autograd.grad(out, x, dout)[0].sum().item())
+"""
+    assert fresh_python(program) == ["4096.0"]
+
+
+@each_layer
+def test_two_streams_at_once_share_no_workspace(cuda, deterministic, layer):
+    cases = [draw(layer, 150, 64, 64, MIXED, seed=seed).to("cuda") for seed in (1, 2)]
+    expected, streams, got = list(map(run, cases)), [torch.cuda.Stream() for _ in cases], []
+    torch.cuda.synchronize()
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(100_000_000)
+    for turn in range(8):
+        with torch.cuda.stream(streams[turn % 2]):
+            got.append(run(cases[turn % 2]))
+    torch.cuda.synchronize()
+    for turn, results in enumerate(got):
+        assert_same_bits(results, expected[turn % 2])

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from evoformer._ops.pair_layers import passes
-from evoformer._ops.pair_layers.fused import stages, transition
-from evoformer._ops.pair_layers.units import FUSED_CHANNELS, FUSED_TF32_CHANNELS
+from evoformer._ops.fused.units import CHANNELS as FUSED_CHANNELS
+from evoformer._ops.fused.units import TF32_CHANNELS as FUSED_TF32_CHANNELS
+from evoformer._ops.layer import call as layer_call
+from evoformer._ops.transition import fused as transition
 from evoformer._torch import routing
 from tests.ops.common import BF16, F16, F32, F64, label, matmul_precision
 from tests.ops.pair_layers import cases
@@ -60,7 +61,7 @@ def test_every_other_weight_has_another_dtype(fused, layer, dtype):
 
 
 def test_the_launcher_refuses_a_dtype_that_it_would_misread(fused, monkeypatch):
-    monkeypatch.setattr(stages, "_readable", lambda weight: weight)
+    monkeypatch.setattr(layer_call.Call, "readable_weights", lambda call: call.given_weights)
     with pytest.raises(ValueError, match="no kernel for these types"):
         predict(draw("swiglu", 3, 64, Precision(BF16, F64)).to(fused.device))
 
@@ -102,7 +103,7 @@ def check_prediction(backend, case, **options):
 @pytest.mark.parametrize("precision", [MIXED, EXACT], ids=str)
 @pytest.mark.parametrize("layer", LAYERS[:5])
 def test_a_lean_pass(fused, layer, precision, monkeypatch):
-    monkeypatch.setattr(passes, "SMALLEST_LEAN_IN_PLACE", 0)
+    monkeypatch.setattr(layer_call, "SMALLEST_LEAN_IN_PLACE", 0)
     case = draw(layer, 19, 64, precision, batch=(2,), residual=True, dropout="rows")
     check_prediction(fused, case, inplace=True)
 

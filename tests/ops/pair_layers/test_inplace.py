@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from evoformer._ops.pair_layers import layer as declarations
-from evoformer._ops.pair_layers import passes, self_attention, transition
-from evoformer._torch import plans
-from evoformer.runtime.abi import Stream
+from evoformer._ops.layer import call as layer_call
+from evoformer._ops.self_attention import general as self_attention
+from evoformer._ops.tokenwise import steps
+from evoformer._ops.transition import general as transition
+from evoformer._program.program import Program
 from tests.ops.common import BF16, F16, F32
 from tests.ops.pair_layers.cases import (
     ATTENDING,
@@ -27,7 +28,7 @@ from tests.ops.pair_layers.reference import assert_right
 @pytest.mark.parametrize("side", [1, 21, 50])
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_lean_pass_in_place(one_family, monkeypatch, layer, side):
-    monkeypatch.setattr(passes, "SMALLEST_LEAN_IN_PLACE", 0)
+    monkeypatch.setattr(layer_call, "SMALLEST_LEAN_IN_PLACE", 0)
     options = {"batch": (2,) if side < 50 else (), "dropout": "rows", "residual": True}
     case = draw(layer, side, 16, 8 if side == 50 else 24, heads=1, **options).to(one_family.device)
     assert_right({"out": predict(case.but(x=case.x.clone()), inplace=True)}, case)
@@ -38,7 +39,7 @@ def test_a_lean_pass_in_place(one_family, monkeypatch, layer, side):
 def test_a_very_large_x_goes_by_blocks_out_of_place_too(
     fast_backend, monkeypatch, layer, precision
 ):
-    monkeypatch.setattr(declarations, "LEAN_ELEMENTS", 0)
+    monkeypatch.setattr(layer_call, "LEAN_ELEMENTS", 0)
     side = 304 if fast_backend.name == "cuda" else 48
     case = draw(layer, side, 32, 32, precision, mask=None).to(fast_backend.device)
     assert_right({"out": predict(case)}, case)
@@ -48,8 +49,7 @@ def test_a_very_large_x_goes_by_blocks_out_of_place_too(
 @pytest.mark.parametrize("node", ATTENDING)
 def test_attention_adds_its_last_product_straight_into_x(backend, monkeypatch, node, precision):
     monkeypatch.setattr(self_attention, "SMALLEST_ADDED_STRAIGHT", 0)
-    for stages in passes.KernelStages, passes.TorchStages:
-        monkeypatch.delattr(stages, "finish")
+    monkeypatch.delattr(steps, "finish")
     case = draw(node, precision=precision, biases=False, residual=True).to(backend.device)
     assert_right({"out": predict(case.but(x=arrange(case.x, "wider")), inplace=True)}, case)
 
@@ -107,7 +107,7 @@ def test_a_refusal_leaves_x_whole(fault):
 @pytest.mark.parametrize("channels", [24, 64], ids=["general", "fused"])
 @pytest.mark.parametrize("layer", ONE_OF_EACH)
 def test_blocks_of_a_mask_of_tokens_start_anywhere(one_family, monkeypatch, layer, channels, side):
-    monkeypatch.setattr(passes, "SMALLEST_LEAN_IN_PLACE", 0)
+    monkeypatch.setattr(layer_call, "SMALLEST_LEAN_IN_PLACE", 0)
     options = {"batch": (2,) * (side < 35), "dropout": "tokens", "residual": True}
     case = draw(layer, side, channels, channels, MIXED, **options).to(one_family.device)
     assert_right({"out": predict(case.but(x=case.x.clone()), inplace=True)}, case)
@@ -118,30 +118,25 @@ def test_blocks_of_a_mask_of_tokens_start_anywhere(one_family, monkeypatch, laye
 def test_a_last_step_that_is_refused_leaves_x_whole(one_family, monkeypatch, layer, channels):
     if one_family.name == "cpu":
         pytest.skip("has no launcher")
-    monkeypatch.setattr(passes, "SMALLEST_LEAN_IN_PLACE", 0)
+    monkeypatch.setattr(layer_call, "SMALLEST_LEAN_IN_PLACE", 0)
     monkeypatch.setattr(transition, "CHUNK_ELEMENTS", 4096)
     case = draw(layer, 19, channels, channels, MIXED, batch=(2,)).to(one_family.device)
-    before, launch, launches = case.x.clone(), plans.CachedPlan.launch, []
+    before, launches = case.x.clone(), Program.launches
 
-    def counted(plan, stream, allocate, operands):
-        launches.append(stream)
-        if len(launches) == last:
-            raise ValueError("refused")
-        launch(plan, stream, allocate, operands)
+    def with_the_last_misaligned(program, part):
+        *others, (problem, operands) = launches(program, part)
+        return [*others, (problem, [(slot, offset + 2) for slot, offset in operands])]
 
-    monkeypatch.setattr(plans.CachedPlan, "launch", counted)
-    last = 0
-    predict(case.but(x=before.clone()), inplace=True)
-    last = sum(stream != Stream.REHEARSAL for stream in launches)
-    launches.clear(), plans.cache.clear()
-    with pytest.raises(ValueError, match="refused"):
-        predict(case, inplace=True)
+    monkeypatch.setattr(Program, "launches", with_the_last_misaligned)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="not aligned"):
+            predict(case, inplace=True)
     assert torch.equal(case.x, before)
 
 
 def test_a_large_batch_of_small_pairs_is_not_taken_one_by_one(monkeypatch):
     case = draw("outgoing", 4, batch=(8,))
-    monkeypatch.setattr(declarations, "LEAN_ELEMENTS", case.x.numel())
-    monkeypatch.setattr(passes, "SMALLEST_LEAN_IN_PLACE", case.x.numel())
-    monkeypatch.delattr("evoformer._ops.pair_layers.multiplication.Bands")
+    monkeypatch.setattr(layer_call, "LEAN_ELEMENTS", case.x.numel())
+    monkeypatch.setattr(layer_call, "SMALLEST_LEAN_IN_PLACE", case.x.numel())
+    monkeypatch.delattr("evoformer._ops.multiplication.general.Bands")
     assert torch.equal(predict(case, residual=True), predict(case, inplace=True))

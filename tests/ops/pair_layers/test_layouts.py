@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from tests.ops.common import BF16, F16, F64, label
 from tests.ops.pair_layers.cases import LAYOUTS, MIXED, ONE_OF_EACH, arrange, draw, predict, run
@@ -100,3 +101,12 @@ def test_an_empty_x_gives_the_weights_zero_gradients(one_family, layer, batch, s
 def test_the_meta_device(layer):
     case = draw(layer, batch=(2,)).to("meta")
     assert predict(case).shape == case.x.shape
+
+
+@pytest.mark.parametrize("channels", [24, 64], ids=["general", "fused"])
+@pytest.mark.parametrize("layer", ONE_OF_EACH)
+def test_a_gradient_with_no_memory_of_its_own(one_family, layer, channels):
+    case = draw(layer, 3, channels, channels, MIXED, residual=True).to(one_family.device)
+    expected, zero = run(case), torch._efficientzerotensor(case.x.shape, device=case.x.device)
+    assert_same_bits(run(case.but(dout=AsyncCollectiveTensor(case.dout))), expected)
+    assert not any(run(case.but(dout=zero))[name].any() for name in expected if name != "out")

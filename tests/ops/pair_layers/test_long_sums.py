@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from evoformer._ops.pair_layers.long_sums import safe_parts
+from evoformer._program.long_sums import safe_parts
 from tests.ops.common import BF16, F32, normal
 from tests.ops.pair_layers.cases import Precision, draw, run
 from tests.ops.pair_layers.reference import in_float64, plain
+from tests.standin import blas
 
 LAYERS = "outgoing", "starting", "swiglu"
 
@@ -53,14 +54,7 @@ def with_side(case, x, side):
 @pytest.mark.parametrize("channels", [24, 64], ids=["general", "fused"])
 @pytest.mark.parametrize("layer", LAYERS)
 def test_with_the_worst_that_cublas_could_do(one_family, monkeypatch, layer, channels):
-    product = torch.mm
-
-    def dropping(a, b, *rest, **named):
-        length = fewest_terms_summed(len(b))
-        return product(a[:, :length], b[:length], *rest, **named)
-
-    if one_family.name != "cpu":
-        monkeypatch.setattr(torch, "mm", dropping)
+    monkeypatch.setattr(blas, "terms_summed", fewest_terms_summed)
     side = 14 if layer == "outgoing" else 31  # 961 is 15 * 64 + 1
     case = draw(layer, side, channels, channels, Precision(BF16, F32), mask=None)
     case = case.to(one_family.device)

@@ -1,4 +1,4 @@
-"""Peak memory, in tensors of x's size, counted as the kernels' host code allocates and frees."""
+"""Peak memory, in tensors of x's size, counted as the programs allocate and free."""
 
 import contextlib
 
@@ -6,12 +6,14 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from evoformer._ops.pair_layers import fused, gpu, passes, transition
-from evoformer._ops.pair_layers.fused.stages import FusedStages
-from evoformer._torch import placement, plans
+from evoformer._ops.layer import call as layer_call
+from evoformer._ops.transition import fused
+from evoformer._ops.transition import general as transition
+from evoformer._torch import programs
 from tests.ops.common import BF16, F16, F32
 from tests.ops.pair_layers.cases import ONE_OF_EACH, Precision, draw, predict, run
 from tests.standin.driver import A10, H100
+from tests.standin.emulation import cpu_as_gpu
 from tests.standin.machine import Machine
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.4", reason="needs a newer profiler")
@@ -22,9 +24,7 @@ SIDE, CHANNELS = 96, 128
 @contextlib.contextmanager
 def on_an_idle_gpu(folder, model=A10):
     """Launches do nothing here, so tensors on the CPU come and go as they would on a GPU."""
-    with pytest.MonkeyPatch.context() as patch, Machine(folder, [model]).active():
-        patch.setattr(placement, "locate", lambda t: (0, 0, placement.allocator(t.device)))
-        patch.setattr(plans, "cache", {})
+    with Machine(folder, [model]).active(), cpu_as_gpu():
         yield
 
 
@@ -32,10 +32,6 @@ def on_an_idle_gpu(folder, model=A10):
 def idle_gpu(tmp_path):
     with on_an_idle_gpu(tmp_path):
         yield
-
-
-def _no_sum(stages, a, b, out=None):
-    return a.new_empty(len(a.T), len(b.T), dtype=F32) if out is None else out
 
 
 def events_of(function):
@@ -73,19 +69,14 @@ def test_the_peak_is_what_the_docs_give(idle_gpu, monkeypatch, layer, hidden, fo
 def test_the_fused_peak_is_what_the_docs_give(
     idle_gpu, monkeypatch, layer, hidden, forward, training
 ):
-    monkeypatch.setattr(fused.transition, "CHUNK_ELEMENTS", (2 * SIDE) ** 2 * CHANNELS)
-    # On a CPU, these would widen their operands.
-    monkeypatch.setattr(gpu.KernelStages, "batched_product", lambda *_: None)
-    monkeypatch.setattr(gpu.KernelStages, "sum_over_tokens", _no_sum)
+    monkeypatch.setattr(fused, "CHUNK_ELEMENTS", (2 * SIDE) ** 2 * CHANNELS)
     options = {"heads": 4, "biases": False, "residual": True}
     case = draw(layer, 2 * SIDE, CHANNELS, hidden, Precision(BF16, BF16), **options)
     assert forward <= peak_tensors(predict, case) < forward + 0.4
     assert training - 1 < peak_tensors(run, case) < training + 0.4
 
 
-def test_an_adder_spares_the_multiplication_a_tensor(tmp_path, monkeypatch):
-    monkeypatch.setattr(gpu.KernelStages, "batched_product", lambda *_: None)
-    monkeypatch.setattr(gpu.KernelStages, "sum_over_tokens", _no_sum)
+def test_an_adder_spares_the_multiplication_a_tensor(tmp_path):
     case = draw("outgoing", 4 * SIDE, CHANNELS, CHANNELS, Precision(BF16, BF16), residual=True)
     with on_an_idle_gpu(tmp_path, H100):
         assert 11 < peak_tensors(run, case) < 11.4
@@ -93,8 +84,7 @@ def test_an_adder_spares_the_multiplication_a_tensor(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("channels", "side"), [(64, 513), (128, 369), (256, 257)])
 @pytest.mark.parametrize("layer", ONE_OF_EACH[:2])
-def test_a_fused_call_in_place_is_lean(idle_gpu, monkeypatch, layer, channels, side):
-    monkeypatch.setattr(gpu.KernelStages, "batched_product", lambda *_: None)
+def test_a_fused_call_in_place_is_lean(idle_gpu, layer, channels, side):
     case = draw(layer, 1, channels, channels, heads=4)
     case = case.but(x=torch.empty(side, side, channels, dtype=BF16))
     assert 0.5 < peak_tensors(lambda case: predict(case, inplace=True), case) <= 1.3
@@ -102,47 +92,24 @@ def test_a_fused_call_in_place_is_lean(idle_gpu, monkeypatch, layer, channels, s
 
 @pytest.mark.parametrize("side", [365, 513])
 @pytest.mark.parametrize("layer", ONE_OF_EACH)
-def test_a_call_in_place_is_lean(idle_gpu, monkeypatch, layer, side):
-    monkeypatch.setattr(torch, "mm", lambda a, b, out: out)  # only memory is at issue
-    monkeypatch.setattr(gpu.KernelStages, "batched_product", lambda *_: None)
+def test_a_call_in_place_is_lean(idle_gpu, layer, side):
     case = draw(layer, 1, CHANNELS, 512 if layer == "swiglu" else 128, heads=4)
     case = case.but(x=torch.empty(side, side, CHANNELS))
     assert 0.5 < peak_tensors(lambda case: predict(case, inplace=True), case) <= 1.3
 
 
+@pytest.mark.parametrize("precision", [Precision(F32, BF16), Precision(F16, F32)], ids=str)
 @pytest.mark.parametrize("layer", ONE_OF_EACH)
-def test_a_lean_pass_allocates_nothing_once_it_has_written_to_x(idle_gpu, monkeypatch, layer):
-    monkeypatch.setattr(passes, "SMALLEST_LEAN_IN_PLACE", 0)
-    finish = gpu.KernelStages.finish
-
-    def marked(stages, *arguments):
-        with torch.profiler.record_function("" if type(stages) is gpu.Rehearsal else "finish"):
-            finish(stages, *arguments)
-
-    monkeypatch.setattr(gpu.KernelStages, "finish", marked)
-    case = draw(layer, 50, precision=Precision(F32, BF16), batch=(2,), dropout="rows")
-    events = events_of(lambda: predict(case, inplace=True))
-    writes = [index for index, event in enumerate(events) if event.name() == "finish"]
-    assert len(writes) > 2
-    assert [event.nbytes() for event in events[writes[0] :] if event.nbytes() > 0] == []
-
-
-@pytest.mark.parametrize("layer", ONE_OF_EACH[:2])
-def test_nor_does_a_fused_one(idle_gpu, monkeypatch, layer):
-    monkeypatch.setattr(passes, "SMALLEST_LEAN_IN_PLACE", 0)
-    # On a CPU it copies its operands.
-    monkeypatch.setattr(gpu.KernelStages, "batched_product", lambda *_: None)
-    launch = FusedStages.launch
-
-    def marked(fused, *arguments, **operands):
-        launch(fused, *arguments, **operands)
-        writes = "result" in operands and type(fused.stages) is not gpu.Rehearsal
-        with torch.profiler.record_function("written" if writes else ""):
-            pass
-
-    monkeypatch.setattr(FusedStages, "launch", marked)
-    case = draw(layer, 50, 64, 64, Precision(F16, F32), batch=(2,), dropout="rows")
-    events = events_of(lambda: predict(case, inplace=True))
-    writes = [index for index, event in enumerate(events) if event.name() == "written"]
-    assert len(writes) >= 2
-    assert [event.nbytes() for event in events[writes[0] :] if event.nbytes() > 0] == []
+def test_a_lean_pass_allocates_nothing_once_it_has_written_to_x(
+    idle_gpu, monkeypatch, layer, precision
+):
+    monkeypatch.setattr(layer_call, "SMALLEST_LEAN_IN_PLACE", 0)
+    predict(draw(layer, 150, 64, 64, precision, batch=(2,), dropout="rows"), inplace=True)
+    (program,) = (bound.program for bound in programs.cache.values())
+    writing = [
+        part
+        for part in program.parts
+        for step in part.steps
+        if any(program.place(view)[0] == 0 for view in step.writes.values())
+    ]
+    assert writing and all(part is program.parts[-1] for part in writing)

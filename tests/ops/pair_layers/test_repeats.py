@@ -1,4 +1,4 @@
-"""A call that is like an earlier one skips its checks and its planning."""
+"""A call that is like an earlier one skips its checks and its recording."""
 
 import weakref
 
@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from evoformer import _usage
-from evoformer._ops.pair_layers import checks
-from evoformer._ops.pair_layers.fused.stages import FusedStages
+from evoformer._ops import passes
+from evoformer._torch import arguments
 from tests.ops.common import BF16, F16, F32
 from tests.ops.pair_layers.cases import (
     LAYOUTS,
@@ -40,8 +40,8 @@ def test_a_repeat_reads_its_own_tensors(fused, layer, use, monkeypatch):
     precision = Precision(F16, F32) if use == "new" else Precision(BF16, F32)
     USES[use](fused_case(fused, layer, 0, precision))
     case, calls = fused_case(fused, layer, 1, precision), sum(_usage.calls.values())
-    monkeypatch.delattr(checks, "measure")
-    monkeypatch.delattr(FusedStages, "repeat")
+    monkeypatch.delattr(arguments, "check")
+    monkeypatch.delattr(passes, "record")
     assert_right(USES[use](case), case)
     assert sum(_usage.calls.values()) == calls + 1
 

@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch.distributed as dist
 
-from evoformer._ops.pair_layers import passes
+from evoformer._ops.layer import call as layer_call
 from tests.ops.common import BF16, F32
 from tests.ops.pair_layers import sweep
 from tests.ops.pair_layers.lines import assert_each_line_right
@@ -23,7 +23,7 @@ def _one_rank():
 
 @pytest.fixture(autouse=True)
 def _about_half_go_by_blocks_in_place(monkeypatch):
-    monkeypatch.setattr(passes, "SMALLEST_LEAN_IN_PLACE", 2**14)
+    monkeypatch.setattr(layer_call, "SMALLEST_LEAN_IN_PLACE", 2**14)
 
 
 def assert_call_right(backend, call):

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import evoformer
-from evoformer._ops.pair_layers.multiplication import MULTIPLICATION
-from evoformer._ops.pair_layers.self_attention import SELF_ATTENTION
-from evoformer._ops.pair_layers.transition import TRANSITION
+from evoformer._ops.multiplication import OP as MULTIPLICATION
+from evoformer._ops.self_attention import OP as SELF_ATTENTION
+from evoformer._ops.transition import OP as TRANSITION
 from tests.ops.common import BF16
 from tests.ops.pair_layers.cases import MIXED, ONE_OF_EACH, draw, predict, run
 from tests.ops.pair_layers.reference import assert_right, check
@@ -92,7 +92,9 @@ def test_opcheck(one_family, deterministic, layer):
     is_transposed = declared.takes_pairs
     options = BF16, 1e-5, is_transposed, True, False
     arguments = x, case.mask, case.dout[:1], *map(leaves.get, declared.axes), *options
-    verdicts = torch.library.opcheck(getattr(torch.ops.evoformer, declared.name).default, arguments)
+    verdicts = torch.library.opcheck(
+        getattr(torch.ops.evoformer, declared.function).default, arguments
+    )
     assert set(verdicts.values()) == {"SUCCESS"}
 
 
@@ -150,9 +152,9 @@ def test_a_stored_call_has_gradients(one_family, layer, saving):
 
     def stored(case, x, weights):
         options = BF16, case.eps, declared.takes_pairs, False, False, *saving
-        op = getattr(torch.ops.evoformer, declared.name)
+        op = getattr(torch.ops.evoformer, declared.function)
         results = op(x, case.mask, None, *map(weights.get, declared.axes), *options)
-        return results[0] if declared.saved_count else results
+        return results[0] if declared.saved else results
 
     assert_right(run(case, stored), case)
 

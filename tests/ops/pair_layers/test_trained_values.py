@@ -3,11 +3,8 @@
 import pytest
 import torch
 
-from evoformer._ops.pair_layers.cpu import TorchStages
-from evoformer._ops.pair_layers.gpu import KernelStages
-from evoformer._ops.pair_layers.plan import Grid
-from evoformer._torch import placement
-from tests.ops.common import BF16, DTYPES, F16, F32, label, normal
+from evoformer._ops.tokenwise import steps
+from tests.ops.common import BF16, DTYPES, F16, F32, label, normal, recorded
 from tests.ops.pair_layers.cases import ATTENDING, EXACT, MIXED, Precision, draw, predict, run
 from tests.ops.pair_layers.lines import assert_each_line_right
 from tests.ops.pair_layers.reference import ROUNDING, assert_right, check
@@ -92,7 +89,7 @@ def test_a_fused_sum_over_the_tokens_may_exceed_float16(one_family, mask):
 @pytest.mark.parametrize("mask", [None, "bool", "added"])
 @pytest.mark.parametrize("dtype", DTYPES, ids=label)
 def test_centring_rows_longer_than_a_block_holds(one_family, dtype, mask):
-    grid = Grid(1, 3, 800)
+    grid = steps.Grid(1, 3, 800)
     keep = torch.arange(800) < torch.tensor([800, 401, 0])[:, None]
     given = {None: None, "bool": keep[None], "added": (keep[None].float() - 1) * 1e9}[mask]
     shares = (keep | ~keep.any(1, True) | (mask is None)).double()[..., None]
@@ -100,9 +97,8 @@ def test_centring_rows_longer_than_a_block_holds(one_family, dtype, mask):
     truth = (both[..., 40:] * shares).sum(1) / shares.sum(1)
 
     matrix = both.to(one_family.device, copy=True).view(-1, 80)
-    place = placement.locate(matrix)
-    stages = KernelStages(place, dtype) if place else TorchStages(matrix.device, dtype)
-    means = stages.centre(matrix[:, 40:], grid, None if given is None else given.to(matrix.device))
+    given = None if given is None else given.to(matrix.device)
+    (means,) = recorded(lambda r, y, mask: [steps.centre(r, y[:, 40:], grid, mask)], matrix, given)
     expected = torch.cat([both[..., :40], both[..., 40:] - truth[:, None]], -1).view(-1, 80)
     of_sum = 800**0.5 * 32 * 2**-23  # float32 adds up 800 values under 32
     for got, right in (means, truth), (matrix, expected):

@@ -1,10 +1,10 @@
 // One thread for each element.
 #include "device/kernel.cuh"
 #include "device/numbers.cuh"
-#include "ops/square/params.h"
+#include "ops/squares/params.h"
 
 using namespace evo;
-using namespace evo::square;
+using namespace evo::squares;
 
 EVO_KERNEL(forward, kShape, const Params p) {
   const i64 i = i64{blockIdx.x} * kShape.threads + threadIdx.x;

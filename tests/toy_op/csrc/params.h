@@ -3,7 +3,7 @@
 
 #include "common/scalars.h"
 
-namespace evo::square {
+namespace evo::squares {
 
 struct Params {
   const void *x, *dout;
@@ -16,4 +16,4 @@ struct BlockShape {
 };
 constexpr BlockShape kShape{128, 1, 0};
 
-}  // namespace evo::square
+}  // namespace evo::squares

@@ -1,13 +1,15 @@
 import ctypes
+from typing import Any
 
-from evoformer.runtime.abi import Extent, OpProblem, Type
+from evoformer.runtime.abi import StepProblem
 
 
-class Problem(OpProblem):
-    op = "square"
+class Problem(StepProblem):
+    step = "squares"
     operands = ("x", "dout", "result")
 
     _fields_ = (("count", ctypes.c_int64), ("type", ctypes.c_int32), ("flags", ctypes.c_int32))
 
-    def extent(self, operand: str) -> Extent:
-        return Extent(self.count * Type(self.type).bytes, is_result=operand == "result")
+    def plain(self, x: Any, result: Any, dout: Any = None) -> None:
+        """What the kernels do, for the CPU path."""
+        result[...] = x * x if dout is None else 2 * x * dout

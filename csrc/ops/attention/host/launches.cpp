@@ -142,7 +142,7 @@ class Launches {
     p.queries = problem.queries, p.keys = problem.keys, p.width = problem.width;
     p.padded_queries = plan_.padded_queries, p.padded_keys = plan_.padded_keys;
     p.scale = problem.scale;
-    p.scale_log2 = problem.scale * 1.44269504088896341;
+    p.scale_log2 = p.scale * 1.44269504088896341;
     p.vectorised = plan_.vectorised;
     p.exact_maximum = plan_.exact_maximum;
     return p;

@@ -1,7 +1,7 @@
 // Attention's arguments. evoformer/_ops/attention/abi.py mirrors them.
 #pragma once
 
-#include "include/evoformer.h"
+#include "launcher/facts.h"
 
 namespace evo::attention {
 
@@ -26,21 +26,17 @@ struct Problem {
   int32_t bias_type;
   int32_t dbias_type;  // EVO_ABSENT when the bias gradient is not wanted
   int32_t flags;
-  float scale;
+  double scale;
   Strides q, k, v, out, mask, bias;
   Strides dout, dq, dk, dv;
   Strides dbias;  // [batch, rows if EVO_BIAS_PER_ROW else 1, heads, queries, keys]
 };
 
-struct Operands {
-  void *q, *k, *v, *mask, *bias;
-  void* out;
-  // float32 [batch, rows, heads, queries, 2], contiguous; the forward pass accepts null. In units
-  // of log2, a weight is 2^((logit - statistics[0]) - statistics[1]). A query whose logits are all
-  // -inf has (0, +inf).
-  void* statistics;
-  void *dout, *dq, *dk, *dv, *dbias;
-  void* dmask;  // float32 [batch, rows, heads, keys], contiguous, for the caller to sum; or null
-};
+// `statistics` is float32 [batch, rows, heads, queries, 2], contiguous; the forward pass accepts
+// null. In units of log2, a weight is 2^((logit - statistics[0]) - statistics[1]). A query whose
+// logits are all -inf has (0, +inf).
+//
+// `dmask` is float32 [batch, rows, heads, keys], contiguous, for the caller to sum; or null.
+EVO_OPERANDS(q, k, v, mask, bias, out, statistics, dout, dq, dk, dv, dbias, dmask);
 
 }  // namespace evo::attention

@@ -1,18 +1,16 @@
-// The op's arguments. abi.py mirrors them.
+// The step's arguments. abi.py mirrors them.
 #pragma once
 
-#include "include/evoformer.h"
+#include "launcher/facts.h"
 
-namespace evo::square {
+namespace evo::squares {
 
 struct Problem {
   int64_t count;
   int32_t type, flags;
 };
 
-// All are contiguous. The result is the output, or in the backward pass the gradient of x.
-struct Operands {
-  void *x, *dout, *result;
-};
+// All are contiguous. The result is the squares, or with EVO_BACKWARD the gradient of x.
+EVO_OPERANDS(x, dout, result);
 
-}  // namespace evo::square
+}  // namespace evo::squares

@@ -1,1 +1,0 @@
-"""The layers on fused tensor-core kernels, for the GPUs, dtypes and widths that have them."""

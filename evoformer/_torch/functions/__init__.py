@@ -1,0 +1,1 @@
+"""The public functions, each of which maps its callers' conventions onto an op."""
