@@ -80,9 +80,9 @@ def test_our_alignment_gives_the_same_structure(trial, name, monkeypatch):
     trial = trial(name)
     trial.predictor.matmul_precision = "highest"  # or the model's alignment would round to TF32
     with mock.patch.object(alignment, "aligned", side_effect=alignment.aligned) as aligned:
-        found = trial.predict(True, 1, 0)[0]["coordinates"]
+        found = trial.predict(False, 1, 0)[0]["coordinates"]
         monkeypatch.setattr(functions, "is_known", lambda _: False)
-        expected = trial.predict(True, 1, 0)[0]["coordinates"]
+        expected = trial.predict(False, 1, 0)[0]["coordinates"]
     assert aligned.call_count == STEPS
     assert (found - expected).norm() < 1e-4 * expected.norm()
 

@@ -9,15 +9,23 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from evoformer._torch import routing
 from evoformer.compat.models import functions, reach
 from evoformer.compat.replay import prediction, roles, sampler
+from evoformer.compat.replay.call import Call
 
 NAME = "weighted_rigid_align"
 # A power of 2^28 parts eigenvalues that differ by float32's rounding. Each round stays in range.
 _ROUNDS, _POWER = 4, 128
+
+
+class Alignment(nn.Module):
+    """Names its recordings."""
+
+
+_ALIGNMENT = Alignment().eval()
 
 
 def replace_in(module: ModuleType) -> None:
@@ -36,7 +44,9 @@ def replace_in(module: ModuleType) -> None:
                 return own(*tensors)
             # It warns of a structure that is too small or flat, and stops at one with NaNs.
             duties[own] = lambda: own(*(tensor.cpu() for tensor in tensors))
-            return aligned(*tensors)
+            current = prediction.current()
+            assert current
+            return current.step(Call(_ALIGNMENT, aligned, tensors, {}), is_denoiser=False)
 
     reach.wrappers[align] = object, own
     vars(module)[NAME] = align

@@ -77,8 +77,8 @@ class Prediction:
         self._recorded: Counter[type] = Counter()
         self._small_bytes = 0
 
-    def step(self, call: Call) -> Any:
-        """Of a denoiser. Its weights and its other arguments are constants."""
+    def step(self, call: Call, is_denoiser: bool = True) -> Any:
+        """A call that a sampler repeats. Its weights and its other arguments are constants."""
         if not (self.is_sampling and self.is_plain(call)):
             return self.with_memory(call.run)
         snapshot, _ = self.snapshot(call.module)
@@ -86,7 +86,8 @@ class Prediction:
         if key not in self._steps and len(self._steps) >= _MOST_KINDS:
             self._say(call.module, Refused("its arguments change on each step"))
             return self.with_memory(call.run)
-        return self.with_memory(partial(self._run, self._steps, key, call, snapshot, ()))
+        counted = "steps" if is_denoiser else None
+        return self.with_memory(partial(self._run, self._steps, key, call, snapshot, counted))
 
     def block(self, call: Call) -> Any:
         """Blocks of one structure share a recording, of which their weights are inputs."""
@@ -96,7 +97,7 @@ class Prediction:
         ):
             return call.run()
         snapshot, structure = self.snapshot(call.module)
-        return self._run(self._blocks, (structure, call.key()), call, snapshot, snapshot.weights)
+        return self._run(self._blocks, (structure, call.key()), call, snapshot, "blocks")
 
     def is_plain(self, call: Call) -> bool:
         """Whether it is a prediction's call on a GPU, which nothing else is watching."""
@@ -176,9 +177,10 @@ class Prediction:
         key: Hashable,
         call: Call,
         snapshot: state.Snapshot,
-        weights: Sequence[Tensor],
+        counted: str | None,
     ) -> Any:
         kind, is_block = type(call.module), known is self._blocks
+        weights = snapshot.weights if is_block else ()
         if snapshot.obstacle:
             self._say(call.module, Refused(snapshot.obstacle))
             return call.run()
@@ -192,8 +194,9 @@ class Prediction:
         finally:
             self._is_busy = False
         if is_replayed:
-            _usage.replayed["blocks" if is_block else "steps"] += 1
             _refusals[kind] = 0
+        if is_replayed and counted:
+            _usage.replayed[counted] += 1
         return result
 
     def _record(self, is_block: bool, call: Call, weights: Sequence[Tensor]) -> Recording:

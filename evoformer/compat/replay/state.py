@@ -80,15 +80,17 @@ class Snapshot:
         self.obstacle = self._find_obstacle()
         self.structure = self.read_structure()
         names = ("_parameters", "_buffers", "_modules", *_HOOKS)
-        self._spaces = [vars(torch_module)[f"_global{name}"] for name in _HOOKS]
+        spaces = [vars(torch_module)[f"_global{name}"] for name in _HOOKS]
         for state in map(vars, self._modules):
-            self._spaces += state, *map(state.__getitem__, names)
+            spaces += state, *map(state.__getitem__, names)
+        self._spaces, self._empty = list(filter(None, spaces)), [s for s in spaces if not s]
         self._contents = self._read_contents()
 
     def holds(self) -> bool:
         """No attribute, weight, child or hook has been replaced. It runs no Python for each."""
         contents = self._read_contents()
-        return len(contents) == len(self._contents) and all(map(is_, contents, self._contents))
+        is_as_long = len(contents) == len(self._contents) and not any(self._empty)
+        return is_as_long and all(map(is_, contents, self._contents))
 
     def read_structure(self) -> Hashable:
         """Modules with the same one compute the same function of their `weights`."""
