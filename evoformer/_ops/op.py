@@ -88,6 +88,9 @@ class Op:
     outputs: tuple[str, ...] = ("out",)  # only the first has a gradient
     saved: tuple[str, ...] = ()  # what the backward pass needs, beside the inputs
     kept: tuple[str, ...] = ()  # more that eager mode saves, but that it can find again
+    # A caller whose weights stay the same may keep what `prepare` makes of them.
+    constants: tuple[str, ...] = ()  # the inputs that it reads. The first is never None
+    prepared: tuple[str, ...] = ()  # what it gives, which `forward` finds among its views
     titles: Mapping[str, str] = {}  # for inputs that errors do not call by their names
     is_counted = True
     schemas: tuple[str, str] | None = None  # where stored programs hold others than torch would get
@@ -105,6 +108,9 @@ class Op:
     def results(self, arguments: Arguments, options: Any) -> Mapping[str, tuple[Shape, Type]]:
         """The outputs and the saved tensors, as tracers need them."""
         raise NotImplementedError
+
+    def prepare(self, r: Recorder, views: Views) -> Views:
+        return {}
 
     def forward(self, r: Recorder, views: Views, options: Any, is_saving: bool) -> Views:
         """The outputs and, if it is saving, the saved tensors and any kept ones."""

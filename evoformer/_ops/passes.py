@@ -9,11 +9,15 @@ from evoformer._program.view import View
 
 # What a forward pass gives: its outputs; those and its saved tensors; or its kept ones too.
 PREDICTING, SAVING, KEEPING = range(3)
+# A prediction in two passes: from the constants to what is prepared, and from that to the outputs.
+PREPARING, PREPARED = -2, -1
 # One of those or, for a backward pass, whether each input needs a gradient.
 Pass = int | tuple[bool, ...]
 
 
 def given_names(op: Op, which: Pass) -> tuple[str, ...]:
+    if which in (PREPARING, PREPARED):
+        return op.constants if which == PREPARING else (*op.inputs, *op.prepared)
     return op.inputs if isinstance(which, int) else ("dout", *op.inputs, *op.saved, *op.kept)
 
 
@@ -28,7 +32,11 @@ def record(
     """A forward pass's results, or a backward pass's gradient for each input."""
     views = dict(zip(given_names(op, which), given, strict=False))
     if isinstance(which, int):
-        results = op.forward(r, views, options, which != PREDICTING)
+        if which != PREPARED:
+            views |= op.prepare(r, views)
+        if which == PREPARING:
+            return [views[name] for name in op.prepared]
+        results = op.forward(r, views, options, which >= SAVING)
         return [results.get(name) for name in result_names(op, which)]
 
     needed = {name for name, is_needed in zip(op.inputs, which, strict=True) if is_needed}

@@ -16,6 +16,7 @@ _NAMES = [
     "self_attention",
     "transition",
     "layer_norm",
+    "diffusion_block",
     "basic",
     "tokenwise",
     "fused",

@@ -117,7 +117,9 @@ def _keep(key: tuple[Any, ...], tensors: Tensors, place: placement.Place | None)
         return None
     op, which, options, allows_tf32, is_deterministic, ordinal = key[:6]
     start = 0 if isinstance(which, int) else 1
-    is_taken = arguments.check(op, tensors[start : start + len(op.inputs)], options)
+    inputs = tensors[start : start + len(op.inputs)]
+    # The constants are checked with the other inputs, before anything is made of them.
+    is_taken = which == passes.PREPARING or arguments.check(op, inputs, options)
     bound = None
     while bound is None and not any(map(_must_convert, tensors)):
         gpu = _describe_gpu(ordinal) if place and is_taken else None

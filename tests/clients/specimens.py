@@ -67,6 +67,9 @@ def boltz(package="boltz"):
     if attention := find(f"{layers}.attentionv2.AttentionPairBias"):
         yield attention(SINGLE, None, 4, compute_pair_bias=False)
     yield find(f"{layers}.outer_product_mean.OuterProductMean")(SINGLE, 8, PAIR)
+    transformers = "transformersv2" if package == "boltz" else "transformers"
+    if layer := find(f"{package}.model.modules.{transformers}.DiffusionTransformerLayer"):
+        yield layer(4, SINGLE, PAIR)
     for version in "", "v2":
         find(f"{package}.model.loss.diffusion{version}.weighted_rigid_align")
 
@@ -80,6 +83,8 @@ def protenix():
     for is_compiled, single in itertools.product((False, True), (SINGLE, 0)):
         with mock.patch.dict(vars(home), fastln_is_installed=is_compiled, FusedLayerNorm=compiled):
             made = block(4, PAIR, single, c_hidden_mul=PAIR, c_hidden_pair_att=8, no_heads_pair=2)
+            diffusion = find("protenix.model.modules.transformer.DiffusionTransformerBlock")
+            made = nn.ModuleList([made, diffusion(SINGLE, 24, PAIR, 4)])
         yield made
 
 
@@ -87,6 +92,11 @@ def openfold3():
     block = find("openfold3.core.model.latent.pairformer.PairFormerBlock")
     for transition, is_fused in itertools.product(("swiglu", "relu"), (False, True)):
         yield block(SINGLE, PAIR, 8, 4, PAIR, 8, 2, transition, 2, 0.25, is_fused, 1e9)
+    block = find("openfold3.core.model.layers.diffusion_transformer.DiffusionTransformerBlock")
+    widths = {"c_a": SINGLE, "c_s": 24, "c_z": PAIR, "c_hidden": 8, "no_heads": 4}
+    is_older = "use_ada_layer_norm" in block.__init__.__code__.co_varnames
+    options = {"use_ada_layer_norm": True} if is_older else {}
+    yield block(**widths, n_transition=2, n_query=None, n_key=None, **options)
 
 
 def openfold():

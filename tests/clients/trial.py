@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import itertools
 from unittest import mock
 
@@ -92,8 +93,11 @@ def precision_faults(guard, layer, device):
 
 
 def _options(guard):
+    ours = inspect.signature(guard.replacement.forward).parameters
+    needed = {name for name in ours if ours[name].default is inspect.Parameter.empty}
     for options in OPTIONS:
-        is_optional = all(guard.defaults.get(n) is None for n in options if options[n] is None)
+        absent = [name for name in options if options[name] is None]
+        is_optional = all(guard.defaults.get(n) is None and n not in needed for n in absent)
         if options.keys() <= guard.defaults.keys() and is_optional:
             yield options
 

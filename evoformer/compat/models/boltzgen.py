@@ -1,15 +1,18 @@
-"""BoltzGen. Its attention with a pair bias is already fused, by torch."""
+"""BoltzGen. Its single track's attention is already fused, by torch."""
 
 from evoformer.compat.models import boltz
 from evoformer.compat.models.replacement import Adapter
 from evoformer.compat.replay import roles
 
 ADAPTER = Adapter(
-    boltz.pair_layers("boltzgen.model.layers", "triangular"),
+    (
+        *boltz.pair_layers("boltzgen.model.layers", "triangular"),
+        boltz.diffusion_block("boltzgen.model.modules.transformers"),
+    ),
     sources=("boltzgen.",),
     roles=(
         roles.Model("boltzgen.model.models.boltz", "Boltz"),
         roles.Block("boltzgen.model.layers.pairformer", "PairformerLayer"),
-        *boltz.diffusion("boltzgen.model.modules.diffusion"),
+        *boltz.sampling("boltzgen.model.modules.diffusion"),
     ),
 )

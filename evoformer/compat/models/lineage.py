@@ -41,6 +41,11 @@ def attention_of(layer: Any) -> fused.Fused:
     )
 
 
+def projections_of(heads: Any) -> dict[str, Any]:
+    linears = {"q": heads.linear_q, "k": heads.linear_k, "v": heads.linear_v}
+    return linears | {"gate": heads.linear_g, "out": heads.linear_o}
+
+
 def check_multiplication(layer: Any) -> None:
     if hasattr(layer, "linear_ab_p"):
         settings.expect(layer, c_hidden=len(layer.linear_ab_p.weight) / 2)

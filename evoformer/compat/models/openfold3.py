@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from evoformer.compat.models import fused, lineage, settings
-from evoformer.compat.models.replacement import Adapter, Replacement
+from evoformer.compat.models import diffusion, fused, lineage, settings
+from evoformer.compat.models.replacement import BATCH, Adapter, Draw, Replacement
 from evoformer.compat.replay import roles
 
 _MODEL = "openfold3.core.model"
@@ -67,6 +67,57 @@ def _block(
     )
 
 
+def _diffusion_block_of(block: Any) -> diffusion.Block:
+    def conditioned(norm: Any, output: Any) -> diffusion.Conditioned:
+        scale, shift = norm.linear_g, norm.linear_s
+        return diffusion.Conditioned(norm.layer_norm_a, norm.layer_norm_s, scale, shift, output)
+
+    first, second = block.attention_pair_bias, block.conditioned_transition
+    linears = {"swish": second.swiglu.linear_a, "up": second.swiglu.linear_b}
+    return diffusion.Block(
+        conditioned(first.layer_norm_a, first.linear_ada_out),
+        conditioned(second.layer_norm, second.linear_g),
+        lineage.projections_of(first.mha) | linears | {"down": second.linear_out},
+    )
+
+
+def _diffusion_block(
+    block: Any,
+    a: Tensor,
+    s: Tensor,
+    z: Tensor,
+    mask: Tensor | None = None,
+    use_high_precision_attention: bool = False,  # which is float32
+    _mask_trans: bool = True,
+) -> Tensor:
+    layer = block.attention_pair_bias
+    if "layer_norm_z" in layer._modules:  # later versions have one for all blocks
+        z = layer.layer_norm_z(z)
+    bias, keys = layer.linear_z(z).movedim(-1, -3), None if mask is None else (mask - 1) * layer.inf
+    return diffusion.run(
+        _diffusion_block_of(block), a, s, bias, keys, mask if _mask_trans else None
+    )
+
+
+def _fits_diffusion(block: Any, a: Tensor, s: Tensor, z: Tensor, **rest: Any) -> bool:
+    """Not the atoms' windows."""
+    return not block.use_cross_attention and diffusion.fits(block, a, s, z, rest.get("mask"))
+
+
+def _check_diffusion(block: Any) -> None:
+    heads = block.attention_pair_bias.mha
+    diffusion.check(_diffusion_block_of(block), heads.no_heads)
+    count = len(block.attention_pair_bias.linear_z.weight)
+    settings.expect(heads, no_heads=count, c_hidden=len(heads.linear_q.weight) / count)
+
+
+def _diffusion_example(block: Any, draw: Draw) -> dict[str, Any]:
+    layer = block.attention_pair_bias
+    a, s = diffusion.example(draw, layer.c_q, layer.c_s)
+    mask = draw.mask(BATCH, draw.length)[:, None]
+    return {"a": a, "s": s[:, :1], "z": draw.pair(layer.c_z)[:, None], "mask": mask}
+
+
 ADAPTER = Adapter(
     (
         lineage.multiplication(_MULTIPLICATION),
@@ -84,6 +135,17 @@ ADAPTER = Adapter(
                 _check_transition,
             )
             for name in ("SwiGLUTransition", "ReLUTransition")
+        ),
+        Replacement(
+            f"{_MODEL}.layers.diffusion_transformer",
+            ("DiffusionTransformerBlock",),
+            _diffusion_block,
+            _diffusion_example,
+            _fits_diffusion,
+            _check_diffusion,
+            called=("attention_pair_bias.layer_norm_z", "attention_pair_bias.linear_z"),
+            is_block=True,
+            has_gradients=False,
         ),
         Replacement(
             f"{_MODEL}.latent.base_blocks",

@@ -81,7 +81,7 @@ class Probe:
         return _mismatch((found, []), (expected, []))
 
     def _training(self, ours: Forward) -> str | None:
-        if dict(self._setting.options).get("inplace_safe"):
+        if dict(self._setting.options).get("inplace_safe") or not self._replacement.has_gradients:
             return None
         return _mismatch(self._train(ours), self._train(self._theirs))
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from evoformer._torch import precision, routing
-from evoformer.compat.models import fused, lineage, settings
+from evoformer.compat.models import diffusion, fused, lineage, settings
 from evoformer.compat.models.replacement import BATCH, Adapter, Draw, Replacement
 from evoformer.compat.replay import roles
 
@@ -107,6 +107,60 @@ def _attention_example(layer: Any, draw: Draw) -> dict[str, Any]:
     return {"q_x": draw.single(layer.c_q), "kv_x": draw.single(layer.c_k), "attn_bias": bias}
 
 
+def _diffusion_block_of(block: Any) -> diffusion.Block:
+    def conditioned(norm: Any, output: Any) -> diffusion.Conditioned:
+        scale, shift = norm.linear_s, norm.linear_nobias_s
+        return diffusion.Conditioned(norm.layernorm_a, norm.layernorm_s, scale, shift, output)
+
+    first, second = block.attention_pair_bias, block.conditioned_transition_block
+    linears = lineage.projections_of(first.attention)
+    linears |= {"swish": second.linear_nobias_a1, "up": second.linear_nobias_a2}
+    return diffusion.Block(
+        conditioned(first.layernorm_a, first.linear_a_last),
+        conditioned(second.adaln, second.linear_s),
+        linears | {"down": second.linear_nobias_b},
+    )
+
+
+def _diffusion_block(
+    block: Any,
+    a: Tensor,
+    s: Tensor,
+    z: Tensor,
+    n_queries: int | None = None,
+    n_keys: int | None = None,
+    inplace_safe: bool = False,  # it never overwrites its arguments
+    enable_efficient_fusion: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    layer = block.attention_pair_bias
+    if enable_efficient_fusion:  # z has been standardised, and has its channels first
+        weight = layer.linear_nobias_z.weight * layer.layernorm_z.weight
+        bias = torch.einsum("hc,...cij->...hij", weight, z)
+    else:
+        bias = layer.linear_nobias_z(layer.layernorm_z(z)).movedim(-1, -3)
+    return diffusion.run(_diffusion_block_of(block), a, s, bias), s, z
+
+
+def _fits_diffusion(block: Any, a: Tensor, s: Tensor, z: Tensor, **rest: Any) -> bool:
+    """Not the atoms' windows."""
+    if (rest.get("n_queries") and rest.get("n_keys")) or not diffusion.fits(block, a, s, z):
+        return False
+    return z.dim() == a.dim() + 1 and not block.attention_pair_bias.cross_attention_mode
+
+
+def _check_diffusion(block: Any) -> None:
+    layer, heads = block.attention_pair_bias, block.attention_pair_bias.attention
+    settings.expect(layer, has_s=True)
+    diffusion.check(_diffusion_block_of(block), heads.num_heads)
+    count = len(layer.linear_nobias_z.weight)
+    settings.expect(heads, num_heads=count, c_hidden=len(heads.linear_q.weight) / count)
+
+
+def _diffusion_example(block: Any, draw: Draw) -> dict[str, Any]:
+    a, s = diffusion.example(draw, block.c_a, block.c_s)
+    return {"a": a[:, 0], "s": s[:, 0], "z": draw.pair(block.c_z)}
+
+
 ADAPTER = Adapter(
     (
         lineage.multiplication(f"{_TRIANGULAR}.triangular"),
@@ -130,6 +184,17 @@ ADAPTER = Adapter(
             _transition,
             lambda layer, draw: {"x": draw.pair(layer.c_in)},
             check=_check_transition,
+        ),
+        Replacement(
+            f"{_MODULES}.transformer",
+            ("DiffusionTransformerBlock",),
+            _diffusion_block,
+            _diffusion_example,
+            _fits_diffusion,
+            _check_diffusion,
+            called=("attention_pair_bias.layernorm_z", "attention_pair_bias.linear_nobias_z"),
+            is_block=True,
+            has_gradients=False,
         ),
         Replacement(
             f"{_MODULES}.pairformer",

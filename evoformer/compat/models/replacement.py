@@ -82,6 +82,7 @@ class Replacement:
     # Its layers have replacements of their own, so little is lost if it is left alone.
     is_block: bool = False
     is_announced: bool = True
+    has_gradients: bool = True  # if not, `fits` refuses a call that may need them
 
 
 @dataclass(frozen=True)

@@ -107,7 +107,7 @@ class Recorder(TorchDispatchMode):
         self, function: Callable[..., Any], positional: tuple[Any, ...], named: dict[str, Any]
     ) -> Any:
         global _active
-        first = next(item for item in positional if isinstance(item, Tensor))
+        first = next(leaves(([t for t in positional if isinstance(t, Tensor)], positional), Tensor))
         written = [first] if named.get("inplace") else []
         _active = None
         try:

@@ -94,6 +94,8 @@ inline float fminf(float a, float b) { return min(a, b); }
 inline float fmaxf(float a, float b) { return max(a, b); }
 inline float rsqrtf(float x) { return 1.0f / __builtin_sqrtf(x); }
 inline float sqrtf(float x) { return __builtin_sqrtf(x); }
+inline float rintf(float x) { return __builtin_rintf(x); }
+inline void atomicMax(unsigned* address, unsigned value) { *address = max(*address, value); }
 inline float fabsf(float x) { return __builtin_fabsf(x); }
 extern "C" float fmaf(float, float, float) noexcept;
 extern "C" float log2f(float) noexcept;

@@ -1,0 +1,69 @@
+"""With our token transformer, each whole denoiser is as near to float64 as the model's own."""
+
+import copy
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+import evoformer
+from benchmarks.predictions.predictor import seed_everything
+from evoformer import _usage
+from evoformer.compat.replay.tape import leaves, replaced
+from tests.clients.whole_models import MODELS
+
+DENOISERS = {
+    "boltz2": "structure_module.score_model",
+    "boltzgen": "structure_module.score_model",
+    "protenix": "diffusion_module",
+    "openfold3": "diffusion_module",
+}
+
+
+class InFloat64(TorchFunctionMode):
+    """The models ask for float32 in many places."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        func = torch.Tensor.double if func is torch.Tensor.float else func
+        args, kwargs = replaced(
+            (args, kwargs or {}), torch.dtype, lambda d: torch.float64 if d == torch.float32 else d
+        )
+        args, kwargs = replaced((args, kwargs), torch.Tensor, widened)
+        return func(*args, **kwargs)
+
+
+def widened(tensor):
+    return tensor.double() if tensor.dtype == torch.float32 else tensor
+
+
+def errors_at_each_step(name, device, monkeypatch, tokens):
+    """Ours and the model's own, from the highest noise level to the lowest."""
+    predictor = MODELS[name](device, device == "cpu")
+    own = predictor.model.get_submodule(DENOISERS[name])
+    ours, exact, errors = copy.deepcopy(own), copy.deepcopy(own).double(), []
+    evoformer.accelerate(ours)
+
+    def compare(_, positional, named, expected):
+        found = ours(*positional, **named)
+        torch.set_default_dtype(torch.float64)
+        try:
+            with InFloat64(), torch.autocast(device, enabled=False):
+                truth = exact(*positional, **named)
+        finally:
+            torch.set_default_dtype(torch.float32)
+        truth, *results = (next(leaves(r, torch.Tensor)) for r in (truth, found, expected))
+        errors.append([float((x - truth).norm() / truth.norm()) for x in results])
+
+    own.register_forward_hook(compare, with_kwargs=True)
+    monkeypatch.setattr(_usage, "calls", type(_usage.calls)(int))
+    seed_everything(0)
+    predictor.predict(predictor.features(tokens, 1, msa_rows=8), 1, 5, 2)
+    assert _usage.calls["diffusion_block"] == len(errors) * predictor.depth(24) > 0
+    return errors
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", DENOISERS)
+def test_at_every_noise_level(name, device, monkeypatch):
+    errors = errors_at_each_step(name, device, monkeypatch, 12 if device == "cpu" else 131)
+    assert all(error <= 2 * own < 1e-2 for error, own in errors), errors
