@@ -31,6 +31,7 @@ __device__ __forceinline__ int shared_line(const Params& p, int samples) {
 
 }  // namespace
 
+#ifdef EVO_SPLITS
 // x is a weight. The result, which starts as zeros, becomes an Operand's balance.
 EVO_KERNEL(measure_weight, kShape, const Params p) {
   const int first = blockIdx.x * kLinesToMeasure;
@@ -50,6 +51,7 @@ EVO_KERNEL(measure_weight, kShape, const Params p) {
     }
   }
 }
+#endif
 
 // x is a weight, whose inputs the gain scales. The scales are the first row of a Product's columns.
 EVO_KERNEL(stage_weight, kShape, const Params p) {

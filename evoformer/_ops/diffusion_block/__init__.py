@@ -12,9 +12,10 @@ from evoformer._ops.attention.geometry import MAX_WIDTH
 from evoformer._ops.diffusion_block import passes
 from evoformer._ops.diffusion_block.abi import LONGEST_LINE, VECTOR, Kernel, Problem
 from evoformer._ops.layer.formulas import linear, norm, sigmoid
-from evoformer._ops.op import KernelSet, Op, Trial, Values, unit
+from evoformer._ops.op import KernelSet, Op, Trial, UnitSource, Values, unit
 from evoformer._program.recorder import Recorder, Views
 from evoformer._program.view import Shape
+from evoformer.archs.families import Family
 from evoformer.runtime.abi import Type
 
 _CONDITIONED = {
@@ -155,7 +156,11 @@ def _check_limits(sizes: Mapping[str, int]) -> None:
         raise ValueError(f"x has more than {_MOST_LINES} tokens. Split the call over its samples.")
 
 
+def _units(family: Family) -> list[UnitSource]:
+    splits = any(map(family.has, passes.TENSOR_CORES))
+    stems = [kernel.name.lower() for kernel in Kernel if splits or kernel != Kernel.MEASURE_WEIGHT]
+    return [unit("diffusion_block", "diffusion_block/kernels.cu", stems, *["EVO_SPLITS"] * splits)]
+
+
 OP = DiffusionBlock()
-_STEMS = [kernel.name.lower() for kernel in Kernel]
-_UNIT = unit("diffusion_block", "diffusion_block/kernels.cu", _STEMS)
-KERNELS = KernelSet(OP.name, (Problem,), lambda family: [_UNIT])
+KERNELS = KernelSet(OP.name, (Problem,), _units)

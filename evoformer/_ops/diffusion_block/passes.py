@@ -26,7 +26,7 @@ _PARTS = "lines", "columns", "balance"
 PREPARED = tuple(f"{product}_{part}" for product in PROJECTIONS for part in _PARTS)
 # In a shorter sum, float32 rounds so little that three parts would have twice its error.
 SHORTEST_SPLIT = 512
-_TENSOR_CORES = Feature.MMA_M8N8K4, Feature.MMA_M16N8K8, Feature.MMA_M16N8K16
+TENSOR_CORES = Feature.MMA_M8N8K4, Feature.MMA_M16N8K8, Feature.MMA_M16N8K16
 
 
 class _Operand(NamedTuple):
@@ -44,7 +44,7 @@ def _count_parts(r: Recorder, channels: int) -> int:
     """Before Ampere torch has no TF32, whatever it allows."""
     if r.has(Feature.MMA_TF32) and r.precision_flags(Type.F32):
         return 1
-    return 3 if channels >= SHORTEST_SPLIT and any(map(r.has, _TENSOR_CORES)) else 0
+    return 3 if channels >= SHORTEST_SPLIT and any(map(r.has, TENSOR_CORES)) else 0
 
 
 def _empty_lines(r: Recorder, lines: int, channels: int) -> View:
