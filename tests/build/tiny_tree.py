@@ -65,13 +65,19 @@ def _hollow(op):
     )
     files = {f"ops/{op.name}/host/op.cpp": '#include "include/evoformer.h"\n' + "".join(entries)}
     units = dict.fromkeys(unit for family in FAMILIES.values() for unit in op.units(family))
-    for number, unit in enumerate(units, 1):
+    names = [unit.name for unit in units]
+    for unit in units:
+        number = 1 + names.index(unit.name)
+        # A unit may hold other kernels in another family.
+        families = (family for family in FAMILIES.values() if unit in op.units(family))
+        is_its = " || ".join(f"EVO_FEATURES == {int(family.features)}" for family in families)
         kernels = "".join(
             f'extern "C" __device__ const unsigned {kernel}_shared_bytes = 0;\n'
             f'extern "C" __global__ void {kernel}(int* out) {{ *out = 1; }}\n'
             for kernel in unit.kernels
         )
-        text = f"#define {unit.name} {number}\n#if EVO_UNIT == {number}\n{kernels}#endif\n"
+        condition = f"EVO_UNIT == {number} && ({is_its})"
+        text = f"#define {unit.name} {number}\n#if {condition}\n{kernels}#endif\n"
         files[unit.source] = files.get(unit.source, "") + text
     return files
 
