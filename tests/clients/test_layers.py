@@ -137,6 +137,12 @@ MODELS = {
 }
 
 
+def served_of(calls, model, site, dtype):
+    """In exact float32 on a GPU, Protenix's single track keeps torch's attention."""
+    is_left = model.startswith("protenix") and site.device == "cuda" and dtype == F32
+    return {name: count for name, count in calls.items() if not (is_left and name == "attention")}
+
+
 def off_the_kinks(block):
     """Of millions of ReLUs, float32's rounding flips one, and that moves a gradient by 1e-4."""
     for parent in block.modules():
@@ -157,8 +163,7 @@ def hold(fast_site, monkeypatch, capsys):
 
     def run(model, dtype, is_training=False, has_gradients=True, flags=None, **changes):
         theirs, streams, options, calls = MODELS[model](masks)
-        if model.startswith("protenix") and site.device == "cuda" and dtype == F32:
-            del calls["attention"]  # in exact float32, torch's kernel is the faster
+        calls = served_of(calls, model, site, dtype)
         theirs = off_the_kinks(randomise(theirs)).to(site.device).train(is_training)
         ours = copy.deepcopy(theirs)
         assert [
@@ -292,7 +297,8 @@ def test_attention_is_served_between_hooked_projections(fast_site, monkeypatch, 
     with torch.set_grad_enabled(not chunks):
         got, truth = (results_of(b, inputs, options | chunks, F32, None) for b in (ours, theirs))
     each = math.ceil(masks.single.numel() / 16) if chunks else 1
-    assert _usage.calls == {"attention": 2 * each + calls.get("attention", 0)}
+    others = served_of(calls, model, fast_site, F32).get("attention", 0)
+    assert _usage.calls == {"attention": 2 * each + others}
     assert_as_accurate(got, truth, None)
 
 
