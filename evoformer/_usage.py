@@ -1,4 +1,4 @@
-"""Counts what a process asked of evoformer, and reports it at exit. Free of torch."""
+"""Counts what a process asked of evoformer, and reports it at exit. Free of frameworks."""
 
 import contextlib
 import fcntl
@@ -40,7 +40,7 @@ class _Exit:
     """Counting is always on. The line on stderr is only for programs that we were put under."""
 
     def __init__(self) -> None:
-        self.is_spoken = self.has_layers = self.is_done = False
+        self.is_spoken = self.has_layers = self.has_traced = self.is_done = False
         # Now, since the program may change its folder.
         self.log = os.environ.get(VARIABLE, "").strip()
         with contextlib.suppress(OSError):
@@ -85,6 +85,12 @@ os.register_at_fork(after_in_child=_exit.start_afresh)
 multiprocessing.util.register_after_fork(_exit, _Exit.report_at_exit)
 
 
+def count_traced(function: str) -> None:
+    """A traced call may run any number of times, and the line at exit says that it is one."""
+    calls[function] += 1
+    _exit.has_traced = True
+
+
 def speak_at_exit(has_layers: bool = False) -> None:
     _process_tree.listen()
     _exit.is_spoken = True
@@ -102,7 +108,8 @@ def _describe(has_layers: bool) -> str:
     if calls:
         gpu, module = _place()
         where = f"{gpu} with {module}" if gpu else "the CPU"
-        return f"served {_listed(calls)} on {where}{others}"
+        kind = "traced call" if _exit.has_traced else "call"
+        return f"served {_listed(calls, kind)} on {where}{others}"
     if left_alone:
         reason = "Its layers were left alone, for the reasons above."
     elif has_layers:
@@ -115,10 +122,10 @@ def _describe(has_layers: bool) -> str:
     return f"WARNING: {imported}, but no call arrived{others}. {reason}"
 
 
-def _listed(counts: dict[str, int]) -> str:
+def _listed(counts: dict[str, int], kind: str = "call") -> str:
     total = sum(counts.values())
     parts = ", ".join(f"{name} {count:,}" for name, count in sorted(counts.items()))
-    return f"{total:,} call{'s' * (total != 1)} ({parts})"
+    return f"{total:,} {kind}{'s' * (total != 1)} ({parts})"
 
 
 def _place() -> tuple[str | None, str | None]:

@@ -11,6 +11,7 @@ _MAY_INCLUDE = {
     "common": {"common"},
     "include": {"common", "include"},
     "launcher": {"common", "include", "launcher"},
+    "xla": {"common", "include", "launcher", "xla"},
     "host": {"common", "include", "launcher", "host", "kernels"},
     "device": {"common", "device"},
     "kernels": {"common", "device", "kernels"},
@@ -58,7 +59,7 @@ def host_and_device_stay_apart(graph):
         for name in sorted(_reached(graph, file)):
             if file.endswith(".cpp") and name.endswith((".cuh", ".cu")):
                 yield f"{file} reaches the device code {name}"
-            if file.endswith(".cu") and _layer(name) in ("launcher", "host"):
+            if file.endswith(".cu") and _layer(name) in ("launcher", "xla", "host"):
                 yield f"{file} reaches the host code {name}"
 
 

@@ -40,6 +40,7 @@ class Program:
     """Each input, result and arena has a slot. The inputs have the first, in order.
 
     `is_launched` says which steps are the launcher's. If `is_apart`, no two buffers share memory.
+    If `is_whole`, it is not cut to spare memory.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Program:
         results: Sequence[View | None],
         is_launched: Callable[[Step], bool] = has_problem,
         is_apart: bool = False,
+        is_whole: bool = False,
     ) -> None:
         self._places = {view.buffer: (slot, 0) for slot, view in enumerate(inputs) if view}
         owned: dict[Buffer, View] = {}
@@ -64,7 +66,8 @@ class Program:
         alone = [i for i, step in enumerate(steps) if is_apart or not is_launched(step)]
         needed = {0, *alone, *(index + 1 for index in alone if index + 1 < len(steps))}
         # Once an input is overwritten, nothing may fail for want of memory.
-        cuts = arena.choose_cuts(lives, needed, min(overwriting, default=len(steps)))
+        latest = 0 if is_whole else min(overwriting, default=len(steps))
+        cuts = arena.choose_cuts(lives, needed, latest)
         self.parts = [
             Part([], steps[start:end], bool(steps) and is_launched(steps[start]), [])
             for start, end in zip(cuts, [*cuts[1:], len(steps)], strict=True)

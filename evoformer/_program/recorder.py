@@ -16,10 +16,13 @@ from evoformer._program.abi import (
 from evoformer._program.long_sums import safe_parts
 from evoformer._program.view import Buffer, View, dense_strides, merged_axes, wide
 from evoformer.archs.families import Family, Feature
+from evoformer.archs.gpus import Version
 from evoformer.runtime.abi import Flag, StepProblem, Type
+from evoformer.runtime.devices import Device
 
 Views = Mapping[str, View | None]
 
+_AMPERE = Version(8, 0)
 _WIDENED_PARTS = 16
 _VECTOR, _LONG_ROW = 8, 1024
 _LARGEST_SMALL_COPY = 2**20
@@ -31,6 +34,10 @@ class Gpu(NamedTuple):
     family: Family
     is_ampere_or_later: bool  # whatever its module's family
     workspace_bytes: Callable[[StepProblem], int]
+
+    @classmethod
+    def of(cls, device: Device) -> "Gpu":
+        return cls(device.family(), device.capability >= _AMPERE, device.workspace_bytes)
 
 
 class Step(NamedTuple):

@@ -19,7 +19,6 @@ from evoformer._program.recorder import Gpu, Recorder
 from evoformer._program.view import VECTOR_BYTES, Buffer, View, dense_strides
 from evoformer._torch import arguments, placement, plain
 from evoformer._torch.arguments import DTYPES, TYPES, Tensors
-from evoformer.archs.gpus import Version
 from evoformer.runtime import devices
 from evoformer.runtime.abi import Stream, Type
 
@@ -28,7 +27,6 @@ MAX_PROGRAMS = 1024
 # A key holds all that the recorder is given, and no address. None is for tensors to convert first.
 cache: dict[Hashable, "Bound | None"] = {}
 
-_AMPERE = Version(8, 0)
 _ALLOCATED = {**DTYPES, Type.BOOL: torch.uint8}
 _is_deterministic = torch._C._get_deterministic_algorithms
 
@@ -122,7 +120,7 @@ def _keep(key: tuple[Any, ...], tensors: Tensors, place: placement.Place | None)
     is_taken = which == passes.PREPARING or arguments.check(op, inputs, options)
     bound = None
     while bound is None and not any(map(_must_convert, tensors)):
-        gpu = _describe_gpu(ordinal) if place and is_taken else None
+        gpu = Gpu.of(devices.device(ordinal)) if place and is_taken else None
         r, given = Recorder(gpu, allows_tf32, is_deterministic), list(map(_view, tensors))
         results = passes.record(r, op, which, given, arguments.as_options(op, options))
         # Plain PyTorch on a GPU is not ours.
@@ -135,11 +133,6 @@ def _keep(key: tuple[Any, ...], tensors: Tensors, place: placement.Place | None)
         cache.clear()
     cache[key] = bound
     return bound
-
-
-def _describe_gpu(ordinal: int) -> Gpu:
-    device = devices.device(ordinal)
-    return Gpu(device.family(), device.capability >= _AMPERE, device.workspace_bytes)
 
 
 def _view(tensor: Tensor | None) -> View | None:

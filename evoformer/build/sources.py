@@ -53,7 +53,7 @@ class Sources:
     def host_files(self) -> list[str]:
         """What the launcher is compiled from: its own code, and each op's."""
         found = []
-        for folder in "launcher", *(f"ops/{s.name}/host" for s in kernel_sets()):
+        for folder in "launcher", "xla", *(f"ops/{s.name}/host" for s in kernel_sets()):
             if not (files := sorted(fnmatch.filter(self.files, f"{folder}/*.cpp"))):
                 raise BuildError(
                     f"csrc/{folder}/*.cpp is missing. Build from a complete source tree."

@@ -165,10 +165,13 @@ def in_use() -> list[tuple[str, str]]:
     return [(gpu.name, gpu.selection.module.target) for gpu in used if gpu.selection.module]
 
 
-def device_count() -> int:
+def launcher() -> Launcher:
     with _lock:
-        _, launcher = _install()
-    return launcher.device_count()
+        return _install()[1]
+
+
+def device_count() -> int:
+    return launcher().device_count()
 
 
 def _install() -> tuple[Manifest, Launcher]:

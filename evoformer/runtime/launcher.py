@@ -102,18 +102,18 @@ class Launcher:
     def driver_version(self) -> Version:
         """The newest CUDA that the driver supports."""
         version = ctypes.c_int32()
-        self._call("evo_driver_version", "use the NVIDIA driver", ctypes.byref(version))
+        self.call("evo_driver_version", "use the NVIDIA driver", ctypes.byref(version))
         return Version(version.value // 1000, version.value % 1000 // 10)
 
     def device_count(self) -> int:
         count = ctypes.c_int32()
-        self._call("evo_device_count", "count the GPUs", ctypes.byref(count))
+        self.call("evo_device_count", "count the GPUs", ctypes.byref(count))
         return count.value
 
     def describe_device(self, ordinal: int) -> tuple[str, Version]:
         """A GPU's name and compute capability."""
         device = abi.Device()
-        self._call("evo_describe_device", f"use GPU {ordinal}", ordinal, ctypes.byref(device))
+        self.call("evo_describe_device", f"use GPU {ordinal}", ordinal, ctypes.byref(device))
         return device.name.decode(errors="replace"), Version(device.major, device.minor)
 
     def make_plan(self, family: Family, problem: abi.StepProblem) -> abi.Plan:
@@ -123,23 +123,31 @@ class Launcher:
             self._checked_steps.add(kind)
         plan = abi.Plan()
         arguments = int(family.features), ctypes.byref(problem), ctypes.byref(plan)
-        self._call(f"evo_plan_{problem.step}", "serve this call", *arguments)
+        self.call(f"evo_plan_{problem.step}", "serve this call", *arguments)
         return plan
 
     def load_unit(self, ordinal: int, image: bytes, attempt: str) -> abi.Unit:
         unit = abi.Unit()
         # A bytes object always has the trailing NUL that PTX needs.
-        self._call("evo_load_unit", attempt, ordinal, image, ctypes.byref(unit))
+        self.call("evo_load_unit", attempt, ordinal, image, ctypes.byref(unit))
         return unit
 
     def bind_kernel(self, plan: abi.Plan, slot: int, unit: abi.Unit, attempt: str) -> None:
-        self._call("evo_bind_kernel", attempt, ctypes.byref(plan), slot, ctypes.byref(unit))
+        self.call("evo_bind_kernel", attempt, ctypes.byref(plan), slot, ctypes.byref(unit))
 
     def bind_device(self, plan: abi.Plan, ordinal: int) -> None:
-        self._call("evo_bind_device", f"use GPU {ordinal}", ctypes.byref(plan), ordinal)
+        self.call("evo_bind_device", f"use GPU {ordinal}", ctypes.byref(plan), ordinal)
 
     def attach_thread(self, ordinal: int) -> None:
-        self._call("evo_attach_thread", f"use GPU {ordinal}", ordinal)
+        self.call("evo_attach_thread", f"use GPU {ordinal}", ordinal)
+
+    def address(self, function: str) -> int:
+        return ctypes.cast(self._library[function], ctypes.c_void_p).value or 0
+
+    def call(self, function: str, attempt: str, *arguments: object) -> None:
+        error = abi.Error()
+        if status := getattr(self._library, function)(*arguments, ctypes.byref(error)):
+            raise failure(status, error, attempt)
 
     def _compare(self, function: str, ours: dict[str, int]) -> None:
         """Refuses a library whose idea of the ABI is not ours, as in a stale editable install."""
@@ -149,11 +157,6 @@ class Launcher:
                 f"{difference}. Reinstall evoformer, or in a source tree run `pip install -e .` "
                 "again."
             )
-
-    def _call(self, function: str, attempt: str, *arguments: object) -> None:
-        error = abi.Error()
-        if status := getattr(self._library, function)(*arguments, ctypes.byref(error)):
-            raise failure(status, error, attempt)
 
 
 def _first_difference(library: ctypes.CDLL, function: str, ours: dict[str, int]) -> str | None:

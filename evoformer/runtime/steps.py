@@ -49,14 +49,14 @@ class Steps:
             assert len(at) == 1 + len(plan.operands) and max(at)[0] < addresses
             self._steps[index].plan = ctypes.addressof(plan.native)
             self._steps[index].operands = ctypes.addressof(self._operands[index])
-        self._first = ctypes.addressof(self._steps)
+        self.first = ctypes.addressof(self._steps)
         # An evo_call. One pack is several times cheaper than filling a ctypes structure.
         self._pack = struct.Struct(f"{len(abi.Call._fields_) + addresses}P").pack
         self._run = self._plans[0].launcher.run
 
     def run(self, stream: int, blas: int, blas_handle: int, addresses: Sequence[int]) -> None:
         """Queues them on `stream`. `blas` is the address of an abi.Blas, if any is a product."""
-        call = self._pack(self._first, stream, blas, blas_handle, *addresses)
+        call = self._pack(self.first, stream, blas, blas_handle, *addresses)
         if status := self._run(call, _thread.reference):
             plan = self._plans[_thread.error.step]
             means = " and ".join(plan.units) or "cuBLAS"

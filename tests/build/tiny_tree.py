@@ -39,6 +39,7 @@ EVO_API const char* evo_abi_hash(void);
 #include "include/evoformer.h"
 const char* evo_abi_hash() { return EVO_ABI_HASH; }
 """,
+    "xla/handlers.cpp": "",
     "ops/attention/staging/kernels.cu": """\
 extern "C" __global__ void evoformer_stage(int* out) { *out = 1; }
 extern "C" __global__ void evoformer_gather_dbias(int* out) { *out = 2; }

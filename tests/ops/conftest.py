@@ -10,7 +10,8 @@ import torch
 
 from evoformer._torch import placement, programs
 from tests.ops.common import matmul_precision
-from tests.standin.emulation import FAMILIES, emulated
+from tests.standin.emulation import emulated
+from tests.standin.families import FAMILIES
 
 CPU = [pytest.param("cpu")]
 CUDA = [pytest.param("cuda", marks=pytest.mark.gpu)]

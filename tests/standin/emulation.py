@@ -3,39 +3,22 @@
 import contextlib
 import ctypes
 import functools
-import tempfile
-import threading
-from pathlib import Path
 from unittest import mock
 
-from evoformer._ops.registry import UNITS
 from evoformer._torch import placement, programs
-from evoformer.archs import families
-from evoformer.archs.gpus import GPUS
-from evoformer.archs.targets import Target
 from evoformer.runtime import steps
 from tests.standin.blas import Blas
-from tests.standin.driver import Gpu
-from tests.standin.kernels import unit_library
-from tests.standin.machine import TARGETS, Machine
-
-FAMILIES = tuple(
-    name for name, family in families.FAMILIES.items() if not family.has(families.Feature.WGMMA)
-)
-
-_POISON = 0xFF  # a NaN in every float type
-
-_call = threading.local()
+from tests.standin.families import POISON, machine_of, running
 
 
 @contextlib.contextmanager
 def emulated(family):
     """Yields the stand-in driver. A kernel that breaks a rule raises kernels.KernelFault."""
-    machine = _machine(family)
+    machine = machine_of(family)
     machine.driver.launches.clear()
     machine.driver.calls.clear()
 
-    blas = Blas(machine.driver.gpus[0].capability >= (8, 0), before=lambda: _call.enter_step())
+    blas = Blas(machine.driver.gpus[0].capability >= (8, 0), before=lambda: running.enter_step())
 
     def raise_crash():
         machine.driver.raise_crash()
@@ -82,7 +65,7 @@ class _Watched:
                 self._first_uses.setdefault(view.buffer, step)
 
     def run(self, stream, blas, handle, addresses):
-        _call.enter_step, _call.step = functools.partial(self._enter_step, addresses), None
+        running.enter_step, running.step = functools.partial(self._enter_step, addresses), None
         try:
             self._linked.run(stream, blas, handle, addresses)
         finally:
@@ -91,33 +74,11 @@ class _Watched:
     def _enter_step(self, addresses):
         """The (begin, end, writable) of each of its views. A new buffer is poisoned on the way."""
         step, extents = self._part.steps[steps._thread.error.step], []
-        is_new, _call.step = step is not _call.step, step
+        is_new, running.step = step is not running.step, step
         for name, view in step.views.items():
             slot, offset = self._program.place(view)
             begin, size = addresses[slot] + offset, view.type.bytes
             if is_new and self._first_uses[view.buffer] is step:  # an input's has no bytes
-                ctypes.memset(begin - view.offset * size, _POISON, view.buffer.bytes)
+                ctypes.memset(begin - view.offset * size, POISON, view.buffer.bytes)
             extents.append((begin, begin + view.span * size, name in step.writes))
         return extents
-
-
-@functools.cache
-def _machine(family):
-    """Has the GPU of that family with the least shared memory."""
-    served = [gpu for gpu in GPUS if families.family_of(Target(False, gpu)).name == family]
-    gpu = min(served, key=lambda gpu: GPUS[gpu].shared_kib)
-    targets = dict.fromkeys([*TARGETS, str(Target(False, served[0]))])
-    directory = tempfile.TemporaryDirectory(prefix="evoformer-emulated-")
-    # With one SM, even small problems give a block several rows, as real ones do.
-    smallest = Gpu(GPUS[gpu].examples, gpu, GPUS[gpu].shared_kib << 10, multiprocessors=1)
-    machine = Machine(Path(directory.name), [smallest], targets)
-    machine.owned_directory = directory
-    machine.driver.execute = _execute
-    return machine
-
-
-def _execute(launch, argument):
-    module = launch.function.module
-    shape = launch.blocks, launch.threads, launch.shared_bytes
-    (unit,) = (unit for unit in UNITS[module.family] if unit.name == module.unit)
-    unit_library(unit).launch(launch.function.name, *shape, argument, _call.enter_step())

@@ -1,11 +1,13 @@
 """A call's options, and the names of its sizes."""
 
-from typing import NamedTuple
+import numbers
+from typing import NamedTuple, cast
 
 from evoformer._program.view import Shape
 
 MAX_WIDTH = 128
 MASKED_LOGIT = -1e9
+_LARGEST_SCALE = 1e38
 
 
 class Options(NamedTuple):
@@ -32,6 +34,34 @@ class Geometry(NamedTuple):
     def output(self, heads_first: bool) -> Shape:
         middle = (self.heads, self.queries) if heads_first else (self.queries, self.heads)
         return (*self.batch, self.rows, *middle, self.width)
+
+
+def check_width(width: int) -> None:
+    """This holds on the CPU too, so that a model tried there also runs on a GPU."""
+    if width > MAX_WIDTH:
+        raise ValueError(
+            f"the head width (the last axis of q) is {width}, and the limit is {MAX_WIDTH}. "
+            "Use more and narrower heads, or the framework's own attention."
+        )
+
+
+def as_scale(scale: object, symbols: tuple[type, ...] = ()) -> float:
+    """`symbols` are the framework's own stand-ins for a number."""
+    if not isinstance(scale, (float, *symbols, numbers.Real)):
+        raise TypeError(
+            f"scale is a {type(scale).__name__}. Pass a Python number; to learn a scale, "
+            "multiply q by it and pass scale=1."
+        )
+    value = float(cast(float, scale))
+    if not -_LARGEST_SCALE < value < _LARGEST_SCALE:
+        raise ValueError(f"scale is {value}. Pass a number that is finite in float32.")
+    return value
+
+
+def is_per_key(shape: Shape) -> bool:
+    """Whether a mask is the same for all heads and queries."""
+    rank = len(shape)
+    return (rank < 2 or shape[-2] == 1) and (rank < 3 or shape[-3] == 1)
 
 
 def has_transposed_results(q_strides: Shape) -> bool:

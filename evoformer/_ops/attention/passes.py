@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from evoformer._ops.attention.abi import AttentionFlag, Problem, Strides
 from evoformer._ops.attention.geometry import (
-    MAX_WIDTH,
     Geometry,
     Options,
+    check_width,
     has_transposed_results,
     measure_shapes,
 )
@@ -98,12 +98,7 @@ def backward(
 
 def _measure(r: Recorder, inputs: Inputs, options: Options) -> Geometry:
     geometry = measure_shapes(inputs.q.shape, inputs.k.shape, inputs.v.shape, options.heads_first)
-    # This holds on the CPU too, so that a model tried there also runs on a GPU.
-    if geometry.width > MAX_WIDTH:
-        raise ValueError(
-            f"the head width (the last axis of q) is {geometry.width}, and the limit is "
-            f"{MAX_WIDTH}. Use more and narrower heads, or torch's scaled_dot_product_attention."
-        )
+    check_width(geometry.width)
     if r.is_plain:
         return geometry
     if inputs.q.type is Type.F64:

@@ -1,6 +1,8 @@
 """Attention's formula, and the calls with which the doctor holds the kernels to it."""
 
+import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from evoformer._ops.attention.geometry import MASKED_LOGIT, Options
@@ -17,15 +19,24 @@ _HEADS = 2
 def formula(
     xp: Any, q: Any, k: Any, v: Any, bias: Any, mask: Any, scale: float | None = None
 ) -> Any:
-    """For [*, L, H, D], and a mask that is bool or added."""
-    logits = xp.einsum("...qhd,...khd->...hqk", q, k) * (
-        q.shape[-1] ** -0.5 if scale is None else scale
-    )
+    """For [*, N, L, H, D], and a mask that is bool or added.
+
+    A namespace may have `by_rows`, which applies a function to a few rows at a time.
+    """
+    attend = partial(_attend, xp, q.shape[-1] ** -0.5 if scale is None else scale)
+    return (xp.by_rows(attend) if hasattr(xp, "by_rows") else attend)(q, k, v, bias, mask)
+
+
+def _attend(xp: Any, scale: float, q: Any, k: Any, v: Any, bias: Any, mask: Any) -> Any:
+    logits = xp.einsum("...qhd,...khd->...hqk", q, k) * scale
     logits = logits if bias is None else logits + bias
     if mask is not None:
         logits = xp.where(mask, logits, MASKED_LOGIT) if mask.dtype == xp.bool else logits + mask
-    weights = xp.exp(logits - xp.amax(logits, axis=-1, keepdims=True))
-    return xp.einsum("...hqk,...khd->...qhd", weights / xp.sum(weights, axis=-1, keepdims=True), v)
+    peak = xp.amax(logits, axis=-1, keepdims=True)
+    is_empty = peak == -math.inf  # such a query gives zeros
+    weights = xp.exp(logits - xp.where(is_empty, 0, peak))
+    weights = weights / (xp.sum(weights, axis=-1, keepdims=True) + is_empty)
+    return xp.einsum("...hqk,...khd->...qhd", weights, v)
 
 
 def trials(element: Type, is_brief: bool) -> Iterator[Trial]:

@@ -1,9 +1,19 @@
 """Checks a layer's arguments, one by one."""
 
+import numbers
+from typing import cast
+
 from evoformer._ops.op import FLOATS, Argument, check_broadcast
 from evoformer._program.view import Shape
 
 _LARGEST_EPS = 1e38
+
+
+def as_eps(eps: object, symbols: tuple[type, ...] = ()) -> float:
+    """`symbols` are the framework's own stand-ins for a number."""
+    if not isinstance(eps, (float, *symbols, numbers.Real)):
+        raise TypeError(f"eps is a {type(eps).__name__}. Pass a Python number, such as 1e-5.")
+    return float(cast(float, eps))
 
 
 def check_eps(eps: float) -> None:
@@ -43,7 +53,7 @@ def check_multiple(axis: str, where: str, size: int, step: int, most: int | None
     limit = "" if most is None else f" up to {most}"
     return (
         f"{axis}, {where}, is {size}, but must be a multiple of {step}{limit}. "
-        "Keep this layer in plain PyTorch."
+        "Keep this layer in the framework's own operations."
     )
 
 
@@ -56,3 +66,27 @@ def check_no_overlap(shape: Shape, strides: Shape) -> None:
                 f"and strides {list(strides)} may overlap. Pass x.clone(), or residual=True."
             )
         reach += step * (size - 1)
+
+
+def is_incoming(direction: object, precision: object) -> bool:
+    """Checks the multiplication's two options."""
+    if not isinstance(direction, str) or direction not in ("outgoing", "incoming"):
+        raise ValueError(
+            f"direction is {_shown(direction)}. Pass 'outgoing' or 'incoming', and then the mask."
+        )
+    if precision is not None:
+        raise ValueError(
+            f"precision is {precision!r}, but evoformer's triangle_multiplicative_update follows "
+            "the dtype of x and the framework's own settings. Pass None."
+        )
+    return direction == "incoming"
+
+
+def is_ending(node: object) -> bool:
+    if not isinstance(node, str) or node not in ("starting", "ending"):
+        raise ValueError(f"node is {_shown(node)}. Pass 'starting' or 'ending', and then the mask.")
+    return node == "ending"
+
+
+def _shown(value: object) -> str:
+    return repr(value) if isinstance(value, str) else f"a {type(value).__name__}"

@@ -1,7 +1,6 @@
 """The three public functions, each of which maps its caller's conventions onto one op."""
 
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,13 +8,19 @@ import torch
 from torch import Tensor
 
 from evoformer._ops.attention import OP
-from evoformer._ops.attention.geometry import Geometry, Options, has_transposed_results
+from evoformer._ops.attention.geometry import (
+    Geometry,
+    Options,
+    as_scale,
+    has_transposed_results,
+    is_per_key,
+)
 from evoformer._ops.op import check_broadcast
 from evoformer._torch import arguments, dispatch, precision, routing
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _MASK_TYPES = (torch.bool, *FLOATS)
-_LARGEST_SCALE = 1e38
+_SYMBOLS = (torch.SymFloat,)
 
 
 def attention(
@@ -53,14 +58,14 @@ def _attend_tokens(
 ) -> Tensor:
     _check_tensors(q, k, v, bias, mask)
     if scale is not None:
-        scale = _as_scale(scale)
+        scale = as_scale(scale, _SYMBOLS)
     if mask is not None:
         if mask.dtype not in _MASK_TYPES:
             raise TypeError(
                 f"the mask is {mask.dtype}. Pass mask.bool() if it marks the keys to keep, "
                 "or a float tensor to add to the logits."
             )
-        if not _is_per_key(mask):
+        if not is_per_key(mask.shape):
             bias, mask = _fold_mask(q, k, v, bias, mask, heads_first=False)
     return _attend((q, k, v, bias, mask), (scale, False, False), function)[0]
 
@@ -125,7 +130,7 @@ def triangle_attention(
     """
     _check_tensors(q, k, v, bias, mask)
     if scale is not None:
-        scale = _as_scale(scale)
+        scale = as_scale(scale, _SYMBOLS)
     if kv_lengths is not None:
         if mask is not None:
             raise ValueError("both mask and kv_lengths were given. Pass only one of them.")
@@ -133,7 +138,7 @@ def triangle_attention(
     elif mask is not None:
         if mask.dtype != torch.bool:
             mask = mask != 0
-        if not _is_per_key(mask):
+        if not is_per_key(mask.shape):
             mask = _fold_mask(q, k, v, bias, mask, heads_first=True)[1]
     options = scale, True, bool(return_aux), True
     results = _attend((q, k, v, bias, mask), options, "triangle_attention")
@@ -196,18 +201,6 @@ def _check_tensors(q: object, k: object, v: object, bias: object, mask: object) 
         raise TypeError(f"the mask is a {type(mask).__name__}. Pass a torch tensor or None.")
 
 
-def _as_scale(scale: object) -> float:
-    if not isinstance(scale, (float, torch.SymFloat, numbers.Real)):
-        raise TypeError(
-            f"scale is a {type(scale).__name__}. Pass a Python number; to learn a scale, "
-            "multiply q by it and pass scale=1."
-        )
-    value = float(scale)
-    if not -_LARGEST_SCALE < value < _LARGEST_SCALE:
-        raise ValueError(f"scale is {value}. Pass a number that is finite in float32.")
-    return value
-
-
 def _as_lengths(kv_lengths: object) -> Tensor:
     if not isinstance(kv_lengths, Tensor):
         raise TypeError(f"kv_lengths is a {type(kv_lengths).__name__}. Pass an int32 tensor.")
@@ -216,12 +209,6 @@ def _as_lengths(kv_lengths: object) -> Tensor:
     if kv_lengths.dtype == torch.int64:
         return kv_lengths.clamp(0, torch.iinfo(torch.int32).max).int()
     raise TypeError(f"kv_lengths is {kv_lengths.dtype}. Cast it to int32.")
-
-
-def _is_per_key(tensor: Tensor) -> bool:
-    shape = tensor.shape
-    rank = len(shape)
-    return (rank < 2 or shape[-2] == 1) and (rank < 3 or shape[-3] == 1)
 
 
 def _fold_mask(
@@ -235,7 +222,7 @@ def _fold_mask(
         for axis in range(-min(mask.dim(), 3), -1):
             if mask.shape[axis] > 1 and mask.stride(axis) == 0:
                 mask = mask.narrow(axis, 0, 1)
-        if _is_per_key(mask):
+        if is_per_key(mask.shape):
             return bias, mask
     if mask.dtype == torch.bool:
         raise ValueError(
@@ -243,7 +230,7 @@ def _fold_mask(
             "A mask of keys must be [*, N, 1, 1, Lk]. Put any other into the pair bias: "
             "torch.where(mask, bias, -torch.inf)."
         )
-    if bias is None or _is_per_key(bias):
+    if bias is None or is_per_key(bias.shape):
         return mask, bias
     dtype = torch.promote_types(bias.dtype, torch.float32)
     return bias.to(dtype) + mask, None
