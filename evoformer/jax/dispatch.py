@@ -44,23 +44,20 @@ def _predict(forward: Pass, *inputs: Any) -> Any:
     return primitive.run(*inputs, call=forward)[0]
 
 
-def _save(forward: Pass, *primals: Any) -> tuple[Any, Any]:
+def _save(forward: Pass, *inputs: Any) -> tuple[Any, Any]:
     saving = _for_training(forward, SAVING)
-    inputs = [primal.value for primal in primals]
     results = dict(zip(saving.results, primitive.run(*inputs, call=saving), strict=True))
-    # Only arrays and their structure pass to the backward rule, so these are keys.
-    needs = {name: None for name, primal in forward.named(primals).items() if primal.perturbed}
-    return results[forward.op.outputs[0]], (inputs, [results[n] for n in forward.op.saved], needs)
+    return results[forward.op.outputs[0]], (*inputs, *(results[n] for n in forward.op.saved))
 
 
 def _differentiate(forward: Pass, residuals: Any, dout: Any) -> tuple[Any, ...]:
-    op, (inputs, saved, needs) = forward.op, residuals
-    learned = {name for group in op.gradients.values() for name in group} & needs.keys()
-    if not learned or isinstance(dout, jax.custom_derivatives.SymbolicZero):
-        return (None,) * len(inputs)
+    """It asks for every gradient. The primitive drops those that turn out to be unused."""
+    op, inputs = forward.op, forward.named(residuals[: len(forward.given)])
+    learned = {name for group in op.gradients.values() for name in group}
+    learned &= {name for name, array in inputs.items() if array.dtype != bool}
     backward = _for_training(forward, tuple(name in learned for name in op.inputs))
     backward = backward._replace(given=("dout", *forward.given, *op.saved))
-    gradients = primitive.run(dout, *inputs, *saved, call=backward)
+    gradients = primitive.run(dout, *residuals, call=backward)
     return tuple(map(dict(zip(backward.results, gradients, strict=True)).get, forward.given))
 
 
@@ -72,4 +69,4 @@ def _for_training(forward: Pass, which: Any) -> Pass:
     return forward._replace(which=which, options=options)
 
 
-_predict.defvjp(_save, _differentiate, symbolic_zeros=True)
+_predict.defvjp(_save, _differentiate)

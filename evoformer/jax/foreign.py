@@ -92,7 +92,7 @@ def _record(
     inputs = [views.get(name) for name in passes.given_names(call.op, call.which)]
     r = Recorder(Gpu.of(device), call.allows_tf32, is_repeatable)
     found = passes.record(r, call.op, call.which, inputs, call.options)
-    named = dict(zip(call.op.inputs if call.is_backward else call.results, found, strict=True))
+    named = dict(zip(call.op.inputs if call.is_backward else call.results, found, strict=False))
     results = [view and r.contiguous(view) for view in map(named.get, call.results)]
     # XLA holds all of a call's buffers from its start to its end, so a cut would spare nothing.
     return Program(r, inputs, results, is_whole=True)

@@ -55,7 +55,9 @@ class Pass(NamedTuple):
     def results(self) -> tuple[str, ...]:
         """A gradient goes by its input's name."""
         if isinstance(self.which, int):
-            return passes.result_names(self.op, self.which)
+            # Only the first output is ever returned.
+            names = passes.result_names(self.op, self.which)
+            return names[:1] if self.which == passes.PREDICTING else names
         return tuple(n for n, needs in zip(self.op.inputs, self.which, strict=True) if needs)
 
     def named(self, operands: Sequence[Any]) -> dict[str, Any]:

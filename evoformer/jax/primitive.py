@@ -1,13 +1,15 @@
 """The one primitive, which runs any pass of any op, and its rules."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
+from evoformer._ops.passes import PREDICTING
 from evoformer.jax import foreign, gpus, plain, versions
 from evoformer.jax.passes import Pass
 
@@ -69,6 +71,22 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], call: Pass) -> A
     return results, [0] * len(results)
 
 
+def _prune(are_used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    """Spares the gradients of frozen weights, and what remat's first pass would save in vain."""
+    equation = rest[-1]  # jax 0.12 passes more before it
+    if not any(are_used):
+        return [False] * len(equation.invars), None
+    call: Pass = equation.params["call"]
+    used = set(itertools.compress(call.results, are_used))
+    results = dict(zip(call.results, equation.outvars, strict=True))
+    if call.is_backward:
+        call = call._replace(which=tuple(name in used for name in call.op.inputs))
+    elif used == {call.op.outputs[0]}:
+        call = call._replace(which=PREDICTING)
+    pruned = equation.replace(outvars=[results[n] for n in call.results], params={"call": call})
+    return [True] * len(equation.invars), pruned
+
+
 def _refuse_derivative(*_: object, call: Pass) -> NoReturn:
     raise NotImplementedError(
         f"evoformer {call.op.function} has no second derivative. Stop the gradient of its "
@@ -82,5 +100,6 @@ PRIMITIVE.def_abstract_eval(_describe)
 mlir.register_lowering(PRIMITIVE, _lower_plain, platform="cpu")
 mlir.register_lowering(PRIMITIVE, _lower_for_gpu, platform=gpus.PLATFORM)
 batching.primitive_batchers[PRIMITIVE] = _batch
+partial_eval.dce_rules[PRIMITIVE] = _prune
 ad.primitive_jvps[PRIMITIVE] = _refuse_derivative
 versions.allow_under_shard_map(PRIMITIVE)

@@ -30,7 +30,7 @@ def _backend(*families):
         name = request.param
         with (
             jax.default_device(jax.devices("cuda" if name == "cuda" else "cpu")[0]),
-            jax.default_matmul_precision("highest"),
+            jax.default_matmul_precision("float32"),
         ):
             if name in families:
                 from tests.jax.emulation import emulated

@@ -67,10 +67,12 @@ class _Bridge:
             source = including(Path(__file__).with_name("shim.cpp"))
             self.shim = ctypes.CDLL(str(compile_cached("shim.so", source, flags)))
             self._entry = self.shim.shim
-            self._own = ctypes.CFUNCTYPE(_Address, _Address, _Size, _Addresses, _Address)(self._call)
+            self._own = ctypes.CFUNCTYPE(_Address, _Address, _Size, _Addresses, _Address)(
+                self._call
+            )
             _Address.in_dll(self.shim, "execute").value = ctypes.cast(self._own, _Address).value
             _Address.in_dll(self.shim, "stream").value = STREAM
-        self._is_registered = False
+        self._is_registered, self.ordinal = False, 0
 
     def lead_to(self, machine):
         self.machine, self._handler = machine, xla.handler(versions.IS_LEGACY)
@@ -86,7 +88,7 @@ class _Bridge:
 
     def _prepare(self, key, length, buffers):
         """Results start as NaN, and a kernel may touch nothing but this call's buffers."""
-        self.machine.driver.thread.context = context_of(0)
+        self.machine.driver.thread.context = context_of(self.ordinal)
         operands, results, aliases = self.calls.get(
             ctypes.string_at(key, length).decode(), ((),) * 3
         )
@@ -123,7 +125,7 @@ def emulated(family):
 
 @contextlib.contextmanager
 def as_gpu(machine):
-    """Every CPU device stands for the machine's first GPU. Yields the stand-in driver."""
+    """Every CPU device stands for the GPU of the bridge's ordinal. Yields the stand-in driver."""
     blas = blas_of(machine)
     machine.driver.launches.clear()
     noting = functools.partial(bridge().note, versions.call_handler)

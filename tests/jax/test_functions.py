@@ -102,7 +102,7 @@ def test_the_cpu_holds_few_logits(monkeypatch):
 
 def test_numpy_arrays_are_taken():
     q = np.asarray(normal(0, 2, 5, 2, 16))
-    with jax.default_matmul_precision("highest"):
+    with jax.default_matmul_precision("float32"):
         assert_close(ours.attention(q, q, q), attend(q, q, q), 1e-5)
 
 
