@@ -1,8 +1,8 @@
 # shellcheck shell=bash
-# An environment for each torch in ci/matrix.toml, kept between runs. Source it after common.sh.
+# An environment for each torch and each JAX in ci/matrix.toml, kept between runs. Source it after common.sh.
 
 # shellcheck disable=SC2154 # common.sh sets it
-environments=$cache_home/torch
+environments=$cache_home/torch jaxes=$cache_home/jax
 
 enter_venv .venv-torches
 python -c 'import tomllib' 2>/dev/null ||
@@ -20,6 +20,19 @@ while read -r name gate row; do
   rows[$name]=$row
   all_torches+=("$name")
   [[ $gate == False ]] || gate_torches+=("$name")
+done <<<"$table"
+
+# By name. Each row is the Python, and then the packages.
+declare -A jax_rows
+all_jaxes=() gate_jaxes=()
+table=$(python -c '
+from ci.release.matrix import load_matrix
+for name, jax in load_matrix().jaxes.items():
+    print(name, jax.gate, jax.python, *jax.packages)')
+while read -r name gate row; do
+  jax_rows[$name]=$row
+  all_jaxes+=("$name")
+  [[ $gate == False ]] || gate_jaxes+=("$name")
 done <<<"$table"
 
 newest_torch() {
@@ -51,6 +64,21 @@ install_torch() {
     flock 3 # other checkouts share the folder
     fill_once "$environments/$1" make_environment "$version" "${row[@]}"
   ) 3>"$environments/$1.lock"
+}
+
+# Makes $jaxes/NAME, or brings it up to date.
+install_jax() {
+  local row
+  [[ ${jax_rows[$1]:-} ]] || die "ci/matrix.toml has no jax '$1'. Choose from: ${all_jaxes[*]}"
+  read -ra row <<<"${jax_rows[$1]}"
+  [[ $1 != newest ]] || row+=(--upgrade)
+  mkdir -p "$jaxes"
+  (
+    flock 3
+    fill_once "$jaxes/python${row[0]}" conda_create "python=${row[0]}"
+    uv venv --quiet --allow-existing --python "$jaxes/python${row[0]}/bin/python" "$jaxes/$1"
+    uv pip install --quiet --exact --python "$jaxes/$1/bin/python" hypothesis pytest "${row[@]:1}"
+  ) 3>"$jaxes/lock"
 }
 
 # test_on_torch NAME PYTEST ARGUMENTS...

@@ -32,6 +32,13 @@ class Torch:
 
 
 @dataclass(frozen=True)
+class Jax:
+    python: str
+    packages: list[str]
+    gate: bool = False
+
+
+@dataclass(frozen=True)
 class Matrix:
     targets: list[str]
     nvrtc: str
@@ -42,6 +49,7 @@ class Matrix:
     toolkits: dict[str, str]
     easybuild: list[Toolchain]
     torches: dict[str, Torch]
+    jaxes: dict[str, Jax]
 
     @property
     def archs(self) -> str:
@@ -53,6 +61,7 @@ def load_matrix() -> Matrix:
     data["cpus"] = {name: Cpu(**entry) for name, entry in data["cpus"].items()}
     data["easybuild"] = [Toolchain(**entry) for entry in data["easybuild"]]
     data["torches"] = {name: Torch(**entry) for name, entry in data["torches"].items()}
+    data["jaxes"] = {name: Jax(**entry) for name, entry in data["jaxes"].items()}
     return Matrix(**data)
 
 

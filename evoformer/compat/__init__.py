@@ -1,6 +1,6 @@
 """Routes other libraries' ops and models' layers here, in programs that were not written for it.
 
-evoformer.pth or _startup/sitecustomize.py -> hook -> deepspeed, cuequivariance or models
+evoformer.pth or _startup/sitecustomize.py -> hook -> deepspeed, cuequivariance, models or haiku
 
 Every Python process imports this file, hook.py and own_name.py while EVOFORMER_REPLACE is set, so
 they import next to nothing. A Python that is too old runs this one, so it keeps to 3.7's syntax.
@@ -18,7 +18,7 @@ VARIABLE = "EVOFORMER_REPLACE"
 RUN_VARIABLE = "_EVOFORMER_RUN"  # the number of the process that `evoformer run` became
 LIBRARIES = ("deepspeed", "cuequivariance", "layers")
 # Each has an adapter of its name in `models`. The text starts the names of its modules.
-MODELS: dict[str, str | tuple[str, ...]] = {
+TORCH_MODELS: dict[str, str | tuple[str, ...]] = {
     "boltz": "boltz.model.",
     "boltzgen": "boltzgen.model.",
     "protenix": ("protenix.model.", "protenix.openfold_local.model."),
@@ -31,6 +31,13 @@ MODELS: dict[str, str | tuple[str, ...]] = {
         "esm.models.esmfold2.layers",
     ),
 }
+# Their adapters are in `haiku`.
+JAX_MODELS: dict[str, str | tuple[str, ...]] = {
+    "alphafold": "alphafold.model.modules",
+    "colabdesign": "colabdesign.af.alphafold.model.modules",
+    "alphafold3": ("alphafold3.model.network.", "alphafold3.model.diffusion."),
+}
+MODELS = {**TORCH_MODELS, **JAX_MODELS}
 OUR_PREFIX = "_evoformer_"  # of what we keep on a model's modules
 # On those that `accelerate` chose. It survives a copy, and means nothing without us.
 MARK = f"{OUR_PREFIX}accelerated"
@@ -67,8 +74,8 @@ def requested_libraries() -> list[str]:
     return [library for library in LIBRARIES if library in names]
 
 
-def model_of(module: str) -> str | None:
-    for model, start in MODELS.items():
+def model_of(module: str, models: dict[str, str | tuple[str, ...]] = MODELS) -> str | None:
+    for model, start in models.items():
         if module.startswith(start):
             return model
     return None

@@ -11,7 +11,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from evoformer import _usage
-from evoformer.compat import MODELS, requested_libraries, say_once, specs
+from evoformer.compat import TORCH_MODELS, requested_libraries, say_once, specs
 
 _OPS = "deepspeed.ops"
 _OP_PACKAGE = "deepspeed.ops.deepspeed4science"
@@ -85,7 +85,7 @@ def _find_absent_package() -> ModuleSpec | None:
     if specs.is_being_imported(_OP_PACKAGE, _BUILDERS):
         return specs.stand_in("deepspeed", _adopt_ops, ABSENCE)
     model = specs.importing_package()
-    has_our_layers = model in MODELS and "layers" in requested_libraries()
+    has_our_layers = model in TORCH_MODELS and "layers" in requested_libraries()
     if model in _NEED_THE_PACKAGE and not has_our_layers:
         say_once(
             f"{model} takes its DeepSpeed route only where DeepSpeed is installed. "

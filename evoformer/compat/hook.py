@@ -54,6 +54,10 @@ class Finder(OwnFinder):
             from evoformer.compat import collector
 
             collector.slow_down()
+        if name == "alphafold3" and "layers" in self._libraries and not own_name.clash():
+            from evoformer.compat.haiku import old_gpus
+
+            old_gpus.prepare()
         library = _LIBRARY_OF_PACKAGE.get(name.partition(".")[0])
         model = model_of(name)
         if (library or model) and self._refusal:

@@ -9,7 +9,8 @@ from types import ModuleType
 from typing import Any
 
 from evoformer import _usage
-from evoformer.compat import cuequivariance, specs
+from evoformer.compat import JAX_MODELS, cuequivariance, say_once, specs
+from evoformer.errors import EvoformerError
 
 _RF3_LAYERS = "rf3.model.layers.attention"
 _PROTENIX_NORMS = "protenix.model.triangular.layers"
@@ -21,6 +22,10 @@ def find_spec(
     def change(module: ModuleType) -> None:
         _usage.models[model] = None
         _usage.speak_at_exit(has_layers="layers" in requested)
+        if model in JAX_MODELS:
+            if "layers" in requested and "haiku" in sys.modules:
+                _replace_in_haiku(module, model)
+            return
         has_stand_in = "cuequivariance" in requested and not specs.real(cuequivariance.PACKAGE)
         if name == _RF3_LAYERS and has_stand_in:
             # It has found our stand-in. On that route it insists on bfloat16, and takes a sum
@@ -43,6 +48,16 @@ def find_spec(
             os.environ.setdefault("LAYERNORM_TYPE", "torch")
         _choose_protenix_norm_first(spec.loader)
     return spec
+
+
+def _replace_in_haiku(module: ModuleType, model: str) -> None:
+    try:
+        from evoformer.compat.haiku.install import replace_for_all
+    except EvoformerError as error:  # its JAX is too old, which is no reason to stop it
+        _usage.left_alone[model] = str(error)
+        say_once(f"{model}'s layers are left alone: {error}")
+    else:
+        replace_for_all(module, model)
 
 
 def _choose_protenix_norm_first(loader: Any) -> None:

@@ -1,9 +1,7 @@
 """Adds the model that is on the path to the table of known code. See ci/slow/add-version."""
 
 import argparse
-import json
 import os
-import re
 import sys
 from pathlib import Path
 
@@ -13,6 +11,7 @@ import torch
 from evoformer.compat import model_of
 from evoformer.compat.models import alignment, functions, initialiser, install, known
 from tests.clients import specimens, trial
+from tests.known_code import key_of, list_rows, save
 
 
 def guarded(models):
@@ -35,17 +34,17 @@ def rows_of(guard, layer):
 
 def add(models, release, rows, declined=()):
     """Changes `rows`, and returns the faults. Code that is already there is not tried again."""
-    faults, by_key = [], {_key(row): row for row in rows}
+    faults, by_key = [], {key_of(row): row for row in rows}
     tried = set(by_key)
     for guard, layer in guarded(models):
         found, name = rows_of(guard, layer), type(layer).__name__
-        if name in declined or not by_key.get(_key(found[0]), found[0]).is_served:
+        if name in declined or not by_key.get(key_of(found[0]), found[0]).is_served:
             found = [found[0]._replace(is_served=False)]
-        elif not tried.issuperset(map(_key, found)):
+        elif not tried.issuperset(map(key_of, found)):
             print(f"Trying {name}", flush=True)
             faults += [f"{name}: {fault}" for fault in trial.faults(guard, layer)]
-        tried.update(map(_key, found))
-        _list(found, release, rows, by_key)
+        tried.update(map(key_of, found))
+        list_rows(found, release, rows, by_key)
     return faults
 
 
@@ -58,13 +57,13 @@ def replaceable_functions():
 
 def add_functions(found, release, rows, declined=()):
     """As `add` does."""
-    faults, by_key = [], {_key(row): row for row in rows}
+    faults, by_key = [], {key_of(row): row for row in rows}
     for own in found:
         row = functions.row_of(own)._replace(is_served=own.__name__ not in declined)
-        if row.is_served and _key(row) not in by_key:
+        if row.is_served and key_of(row) not in by_key:
             print(f"Trying {row.name}", flush=True)
             faults += [f"{row.name}: {fault}" for fault in FUNCTION_TRIALS[own.__name__](own)]
-        _list([row], release, rows, by_key)
+        list_rows([row], release, rows, by_key)
     return faults
 
 
@@ -95,25 +94,6 @@ def drawn_by(initialise):
     return weights.numpy().tobytes(), np.random.random()
 
 
-def _list(found, release, rows, by_key):
-    for row in found:
-        if _key(row) not in by_key:
-            rows.append(by_key.setdefault(_key(row), row))
-        # torch's own layers are of no release of a model.
-        if release not in by_key[_key(row)].releases and not row.name.startswith("torch."):
-            by_key[_key(row)].releases.append(release)
-
-
-def save(rows, path):
-    for row in rows:
-        row.releases.sort(key=lambda text: re.sub(r"\d+", lambda n: n[0].zfill(5), text))
-    path.write_text("".join(sorted(json.dumps(row._asdict()) + "\n" for row in rows)))
-
-
-def _key(row):
-    return row.name, row.code, tuple(sorted(row.holds.items()))
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("release", help="such as boltz==2.2.1")
@@ -131,12 +111,12 @@ def main():
     os.environ["LAYERNORM_TYPE"] = "torch"  # or Protenix compiles its own at import
     models, rows = specimens.of(package), known.load(options.table)
     if options.check:
-        listed = {_key(row): row.is_served for row in rows}
+        listed = {key_of(row): row.is_served for row in rows}
         needed = list(map(functions.row_of, replaceable_functions()))
         for guard, layer in guarded(models):
             own, *parts = rows_of(guard, layer)
-            needed += [own, *parts] if listed.get(_key(own), True) else []
-        faults = [f"{row.name} is not known" for row in needed if _key(row) not in listed]
+            needed += [own, *parts] if listed.get(key_of(own), True) else []
+        faults = [f"{row.name} is not known" for row in needed if key_of(row) not in listed]
     else:
         faults = add(models, f"{package} {version}", rows, options.decline)
         faults += add_functions(

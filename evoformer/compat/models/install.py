@@ -10,7 +10,7 @@ from types import ModuleType
 from torch import nn
 
 from evoformer import _usage
-from evoformer.compat import MARK, model_of
+from evoformer.compat import MARK, TORCH_MODELS, model_of
 from evoformer.compat.models import alignment, reach
 from evoformer.compat.models.guard import Guard
 from evoformer.compat.models.probe import Setting
@@ -46,7 +46,7 @@ def accelerate(model: nn.Module) -> Accelerated:
     replaced, left = [], {}
     for package in {type(layer).__module__.partition(".")[0] for layer in model.modules()}:
         for name, module in list(sys.modules.items()):
-            if name.startswith(f"{package}.") and model_of(name):
+            if name.startswith(f"{package}.") and model_of(name, TORCH_MODELS):
                 _give_roles(module)
     owners = tuple(owner for owner, _ in _cast)
     for name, layer in model.named_modules():
@@ -83,7 +83,7 @@ def _guard_on(kind: type) -> Guard | None:
     if guard and vars(kind).get("forward") is not guard.wrapper:  # it has been patched since
         _guards[kind] = Guard(guard.replacement, kind, guard.sources)
         _guards[kind].is_for_all = guard.is_for_all
-    if guard is None and (model := model_of(kind.__module__)):
+    if guard is None and (model := model_of(kind.__module__, TORCH_MODELS)):
         _usage.models[model] = None
         if kind.__module__ in sys.modules:
             list(_guards_in(sys.modules[kind.__module__]))

@@ -11,8 +11,6 @@ from collections.abc import Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-import torch
-
 from evoformer.compat.models import source
 from evoformer.compat.models.watch import Watch
 
@@ -24,6 +22,8 @@ _COMPILER = ("torch._dynamo.", "torch._compile")
 _KERNELS = ("cuequivariance_torch", "evoformer")
 # Programs patch these to silence them, which changes no result.
 _VOICES = ("warnings", "logging")
+# JAX's functions move between these from release to release.
+_SAME = {"jaxlib": "jax"}
 
 # Each of our forwards: the class that it is on, and what it hides there, unless that is inherited.
 wrappers: dict[object, tuple[type, object]] = {}
@@ -35,14 +35,27 @@ class Reading(NamedTuple):
     watch: Watch
 
 
+class Scope(NamedTuple):
+    sources: tuple[str, ...]  # these start the names of the modules that are the model's own
+    tensors: tuple[type, ...] = ()  # the classes whose methods a program may have patched
+    constants: tuple[type, ...] = ()  # those whose values count, as numbers do
+    unread: frozenset[str] = frozenset()  # the globals whose values do not
+
+
 _readings: dict[tuple[type, int], tuple[object, Reading]] = {}
 
 
 def read(kind: type, forward: object, sources: tuple[str, ...]) -> Reading:
-    """`sources` start the names of the modules that are the model's own."""
+    """Of a model that is written in torch."""
+    import torch
+
+    return read_within(kind, forward, Scope(sources, (torch.Tensor,), (torch.dtype,)))
+
+
+def read_within(kind: type, forward: object, scope: Scope) -> Reading:
     key = kind, id(forward)
     if key not in _readings or not _readings[key][1].watch.holds():
-        reader = _Reader(kind, sources)
+        reader = _Reader(kind, scope)
         digest = hashlib.sha256(reader.text(forward).encode()).hexdigest()[:16]
         _readings[key] = forward, Reading(digest, frozenset(reader.names), reader.watch)
     return _readings[key][1]
@@ -65,8 +78,8 @@ def _space_of(kind: type) -> Any:
 
 
 class _Reader:
-    def __init__(self, kind: type, sources: tuple[str, ...]) -> None:
-        self._kind, self._sources = kind, sources
+    def __init__(self, kind: type, scope: Scope) -> None:
+        self._kind, self._scope = kind, scope
         self._numbers: dict[int, int] = {}
         self.names: set[str] = set(_IMPLIED)
         self.watch = Watch()
@@ -82,7 +95,8 @@ class _Reader:
 
     def _members(self, name: str) -> Iterator[str]:
         """What the name may mean after `self.`, `super().` or a tensor."""
-        for kind, value in definitions((*self._kind.__mro__, torch.Tensor), name, self.watch):
+        classes = *self._kind.__mro__, *self._scope.tensors
+        for kind, value in definitions(classes, name, self.watch):
             counts = self._is_own(kind.__module__) or name == "forward"
             if counts or self._is_patch(value, kind.__module__):
                 yield f"{name}: {self._value(value)}"
@@ -90,7 +104,7 @@ class _Reader:
     def _value(self, value: Any) -> str:
         if isinstance(value, bool):
             return "a switch"  # such as whether a library is installed
-        if value is None or isinstance(value, int | float | str | torch.dtype):
+        if value is None or isinstance(value, (int, float, str, *self._scope.constants)):
             return ascii(value)
         if isinstance(value, tuple):
             return f"({','.join(map(self._value, value))})"
@@ -144,6 +158,8 @@ class _Reader:
         for name, *attributes in definition.outer_names:
             if name in cells:
                 found = self._follow(self.watch.attribute(cells[name], "cell_contents"), attributes)
+            elif name in self._scope.unread:
+                found = "a switch"
             elif name in definition.optional:
                 found = definition.optional[name]
             elif name in function.__globals__:
@@ -214,7 +230,7 @@ class _Reader:
         return _package(_home(value)) not in (_package(holder), "python")
 
     def _is_own(self, module: str) -> bool:
-        return module.startswith(self._sources)
+        return module.startswith(self._scope.sources)
 
 
 def _home(value: object) -> str:
@@ -230,4 +246,4 @@ def _home(value: object) -> str:
 
 def _package(module: str) -> str:
     package = module.partition(".")[0]
-    return "python" if package in sys.stdlib_module_names else package
+    return "python" if package in sys.stdlib_module_names else _SAME.get(package, package)
