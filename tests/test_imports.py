@@ -13,15 +13,16 @@ import pytest
 from tests import includes
 
 ROOT = Path(__file__).parents[1]
-CONTRACTS = "layers", "acyclic", "tools"
+CONTRACTS = "layers", "acyclic", "tools", "jax"
 SHARED_FOLDERS = [
     *(f"csrc/{name}" for name in ("common", "include", "launcher", "device")),
     *(f"evoformer/{name}" for name in ("archs", "_binary", "runtime", "_program", "_torch")),
-    *(f"evoformer/{name}" for name in ("build", "audit", "doctor")),
+    *(f"evoformer/{name}" for name in ("build", "audit", "doctor", "jax")),
 ]
 OF_PARTICULAR_OPS = [f"evoformer/_torch/{name}" for name in ("api.py", "functions", "plain")]
+OF_PARTICULAR_OPS += [f"evoformer/jax/{name}.py" for name in ("__init__", "functions")]
 
-PACKAGES = "cli survey doctor audit build compat _ops _torch _program runtime _binary archs"
+PACKAGES = "cli survey doctor audit build compat _ops _torch jax _program runtime _binary archs"
 SOUND = {
     **{f"evoformer/{name}/__init__.py": "" for name in PACKAGES.split()},
     **{
@@ -38,6 +39,7 @@ SOUND = {
     "evoformer/_ops/one/passes.py": "import evoformer._program",
     "evoformer/_ops/two/__init__.py": "",
     "evoformer/_ops/two/passes.py": "import evoformer._ops.one.passes",
+    "evoformer/jax/primitive.py": "import jax",
     "torch.py": "",
     "pyproject.toml": (ROOT / "pyproject.toml").read_text(),
     "csrc/common/types.h": "#include <stdint.h>",
@@ -169,6 +171,8 @@ def test_the_sound_tree_breaks_no_rule(tree, tmp_path):
         ("layers", "_ops/two/__init__.py", "import evoformer._torch.streams"),
         ("layers", "_program/view.py", "def f(): import evoformer._ops.registry"),
         ("tools", "_program/view.py", "import torch"),
+        ("tools", "_program/view.py", "import jax"),
+        ("jax", "jax/primitive.py", "import torch"),
     ],
 )
 def test_a_wrong_import_breaks_a_contract(tree, contract, file, line):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from evoformer import _usage
 from evoformer._ops.attention.geometry import MAX_WIDTH
+from evoformer._ops.layer.checks import is_incoming
 from evoformer._ops.multiplication import OP as MULTIPLICATION
 from evoformer._torch import routing
 from evoformer._torch.functions import layers
@@ -52,7 +53,7 @@ def multiplication(theirs: Callable[..., Tensor] | None) -> Callable[..., Tensor
             _pass_on(MULTIPLICATION.function, fault, library is not None)
             if library is not None:
                 return library(*positional, **named)
-        incoming = layers.is_incoming(given["direction"], None)
+        incoming = is_incoming(given["direction"], None)
         return layers.apply(
             MULTIPLICATION,
             x,

@@ -81,7 +81,8 @@ def _link(call: Pass, given: tuple[tuple[Shape, Type], ...], is_repeatable: bool
         xla.add(key, steps, scratch + 1, gpus.blas() if blas_bytes else None, blas_bytes)
         arena_bytes = sum(a.shape[0] for a in part.allocations if a.slot in part.frees)
         scratch_bytes = max(scratch_bytes, blas_bytes + arena_bytes)
-    aliases = {operands[slot]: i for i, slot in enumerate(program.results) if slot in operands}
+    results = program.results
+    aliases = {index: results.index(slot) for slot, index in operands.items() if slot in results}
     return _Linked(key, scratch_bytes, aliases)
 
 

@@ -49,17 +49,15 @@ def call_handler(
 ) -> Sequence[Any]:
     """Every buffer is row-major. `aliases` gives the result that takes an operand's memory."""
     assert len(key) == xla.KEY_LENGTH
-    results: Sequence[Any]
     if not IS_LEGACY:
         lower = _ffi().ffi_lowering(_TARGET, operand_output_aliases=dict(aliases))
-        results = lower(context, *operands, key=key)
-        return results
+        return list(lower(context, *operands, key=key))
     old: Any = mlir
     layouts = [
         [list(reversed(range(array.ndim))) for array in arrays]
         for arrays in (context.avals_in, context.avals_out)
     ]
-    results = old.custom_call(
+    call = old.custom_call(
         _TARGET,
         result_types=list(map(old.aval_to_ir_type, context.avals_out)),
         operands=operands,
@@ -68,8 +66,8 @@ def call_handler(
         operand_layouts=layouts[0],
         result_layouts=layouts[1],
         operand_output_aliases=dict(aliases),
-    ).results
-    return results
+    )
+    return list(call.results)
 
 
 def shaped(like: Any, shape: tuple[int, ...], dtype: Any) -> Any:

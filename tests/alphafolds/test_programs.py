@@ -51,6 +51,8 @@ def test_colabfold_batch_writes_a_structure(tmp_path, chains, weights, marker):
 
     file = tmp_path / "params" / f"params_model_3_{weights}.npz"
     run("shapes", sys.executable, "-m", "tests.alphafolds.random_weights", file)
+    for other in "1245":  # it loads all five, whichever it runs
+        file.with_name(file.name.replace("3", other, 1)).symlink_to(file)
     shell["EVOFORMER_LOG"] = str(tmp_path / "log")
     said = run("ours", sys.executable, "-m", "evoformer", "run", "colabfold_batch")
     run("theirs", "colabfold_batch")
@@ -67,7 +69,6 @@ def test_colabfold_batch_writes_a_structure(tmp_path, chains, weights, marker):
     found, expected = (
         np.load(next((tmp_path / name).glob("*pair_repr*.npy"))) for name in ("ours", "theirs")
     )
-    print(specimens.errors(found, expected))
     assert 0 < specimens.errors(found, expected)[""] < 0.1  # 52 blocks, in bfloat16
 
 
@@ -92,6 +93,7 @@ def test_colabdesign_finds_the_same_gradient_for_a_sequence(monkeypatch):
         designer.prep_inputs(length=12)
         designer.restart(seed=0)
         designer.set_opt(soft=True)
+        designer.set_weights(plddt=1, pae=1)  # so short a chain has no contacts to learn from
         designer.run(backprop=True)
         return designer.aux["grad"], designer.aux["plddt"]
 

@@ -88,7 +88,9 @@ def _row_attention(
 ) -> Any:
     _orientation(layer, "per_row")
     expect(pair.dtype == msa.dtype, f"it mixes {pair.dtype} with {msa.dtype}")
-    normalised = layers.normalised(pair, norm("norm", "feat_2d_norm", pair.shape[-1]))
+    # The norm's offset adds the same to each of a head's logits, so its gradient is only noise.
+    scale = norm("norm", "feat_2d_norm", pair.shape[-1])["norm_weight"]
+    normalised = layers.normalised(pair, {"norm_weight": scale})
     bias = jnp.einsum("hc,ijc->hij", _bias_weight(layer, pair), normalised)
     return layers.added(_attend_along_rows(layer.config, msa, mask, bias), residual)
 
