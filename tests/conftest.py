@@ -25,7 +25,12 @@ settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
+    if not item.get_closest_marker("gpu"):
+        return
+    if {"jax", "alphafolds"} & set(item.nodeid.split("/")):
+        if pytest.importorskip("jax").default_backend() != "gpu":
+            pytest.skip("needs a GPU, and JAX finds none")
+    else:
         torch = pytest.importorskip("torch")
         if torch.version.cuda is None:
             pytest.skip(f"needs a GPU, and torch {torch.__version__} is built without CUDA")

@@ -1,4 +1,4 @@
-"""On a GPU node: check the driver and torch, then run forward and backward on each GPU."""
+"""On a GPU node: check the driver and torch or JAX, then run both passes on each GPU."""
 
 import argparse
 import json

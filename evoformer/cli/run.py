@@ -87,16 +87,17 @@ def _warn_if_isolated(command: list[str], environment: dict[str, str]) -> None:
 def active_python() -> str:
     """The first on PATH, unless ours is plainly a model's and the user has chosen no other."""
     if os.path.basename(sys.argv[0]) == "__main__.py":  # `python -m evoformer` names its Python
-        is_ours = importlib.util.find_spec("torch") is not None
+        is_ours = any(map(importlib.util.find_spec, compat.FRAMEWORKS))
     else:
         # conda's base is active in many a shell whose user never asked for it.
         conda = os.environ.get("CONDA_PREFIX") and os.environ.get("CONDA_DEFAULT_ENV") != "base"
-        # A torch on PYTHONPATH comes from a module, which has a Python of its own.
+        # A framework on PYTHONPATH comes from a module, which has a Python of its own.
         lent = {
             os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep)
         }
-        has_torch = PathFinder.find_spec("torch", [path for path in sys.path if path not in lent])
-        is_ours = bool(has_torch) and not (conda or os.environ.get("VIRTUAL_ENV"))
+        own = [path for path in sys.path if path not in lent]
+        has_framework = any(PathFinder.find_spec(name, own) for name in compat.FRAMEWORKS)
+        is_ours = has_framework and not (conda or os.environ.get("VIRTUAL_ENV"))
     found = (
         shutil.which(name, path=folder)
         for folder in os.get_exec_path()

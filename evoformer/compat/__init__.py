@@ -38,6 +38,7 @@ JAX_MODELS: dict[str, str | tuple[str, ...]] = {
     "alphafold3": ("alphafold3.model.network.", "alphafold3.model.diffusion."),
 }
 MODELS = {**TORCH_MODELS, **JAX_MODELS}
+FRAMEWORKS = {"torch": TORCH_MODELS, "jax": JAX_MODELS}
 OUR_PREFIX = "_evoformer_"  # of what we keep on a model's modules
 # On those that `accelerate` chose. It survives a copy, and means nothing without us.
 MARK = f"{OUR_PREFIX}accelerated"

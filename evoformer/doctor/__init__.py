@@ -1,1 +1,1 @@
-"""What `evoformer doctor` does on a node. It can report on a node whose torch is broken."""
+"""What `evoformer doctor` does on a node. It can report on a node whose framework is broken."""

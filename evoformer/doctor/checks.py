@@ -1,4 +1,4 @@
-"""Runs each op's trials on a GPU, and holds their errors to a limit."""
+"""Runs each op's trials on a GPU under torch, and holds their errors to a limit."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,11 +8,7 @@ import torch
 from evoformer._ops.op import Op
 from evoformer._torch import precision, trial
 from evoformer._torch.arguments import TYPES
-from evoformer.doctor.report import Check
-
-# The largest error allowed, as a share of a result's largest element. Each is several times what
-# rounding gives, and far below what one misplaced element gives.
-LIMITS = {"float16": 8e-3, "bfloat16": 5e-2, "float32": 5e-5, "tf32": 2e-2}
+from evoformer.doctor.report import LIMITS, Check
 
 
 def torch_device(ordinal: int) -> torch.device:

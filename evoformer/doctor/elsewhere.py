@@ -65,7 +65,7 @@ def run_doctor(python: str, arguments: list[str]) -> tuple[str, int]:
         case _:
             fault = (
                 f"{_ending(done.returncode)} before the doctor could report. Check that it runs "
-                "`-c 'import torch'` on this node."
+                "`-c 'import torch'`, or `-c 'import jax'`, on this node."
             )
     raise NoReportError(f"`{shlex.join(command)}` {fault}")
 

@@ -1,18 +1,22 @@
-"""Examines a node: the install, the driver, torch, then each GPU. A fault becomes a problem."""
+"""Examines a node: the install, the driver, the frameworks, each GPU. A fault is a problem."""
 
+import importlib.util
 import os
 import platform
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
+from evoformer._ops.op import Op
 from evoformer._ops.registry import ops
 from evoformer.archs.drivers import driver_mismatch
 from evoformer.archs.gpus import Version
 from evoformer.archs.targets import Target
 from evoformer.audit.contents import verify_module
-from evoformer.compat import status
-from evoformer.doctor import torch_builds
+from evoformer.compat import FRAMEWORKS, status
+from evoformer.doctor import jax_builds, torch_builds
+from evoformer.doctor.builds import Build, parse_build
 from evoformer.doctor.report import GpuReport, NodeReport, Python
 from evoformer.errors import DriverError, EvoformerError
 from evoformer.runtime import devices
@@ -31,7 +35,7 @@ def examine(announce: Callable[[str], None]) -> NodeReport:
     """`announce` is told of anything that will take long."""
     node = _with_gpus()
     node.python = Python(sys.executable, platform.python_version())
-    _find_torch(node)
+    _find_frameworks(node)
     _find_replacements(node)
     for gpu in node.gpus:
         module = gpu.selection.module
@@ -39,10 +43,12 @@ def examine(announce: Callable[[str], None]) -> NodeReport:
             node.problems.append(
                 f"{_label(gpu)}: evoformer has no module for it. {gpu.selection.cure}"
             )
-        if _torch_covers(node, gpu) and module:
+        fitting = [name for name in node.checked if _covers(node, name, gpu)]
+        if fitting and module:
             start = time.perf_counter()
-            faults = _exercise(gpu, announce)
-            gpu.seconds, gpu.ok = time.perf_counter() - start, not faults
+            faults = [fault for name in fitting for fault in _exercise(gpu, name, announce)]
+            gpu.seconds = time.perf_counter() - start
+            gpu.ok = not faults and fitting == node.checked
             node.problems += [f"{_label(gpu)}: {fault}" for fault in faults]
     return node
 
@@ -54,13 +60,13 @@ def without_python(problem: str) -> NodeReport:
     return node
 
 
-def installed_torch() -> torch_builds.TorchBuild:
+def installed_torch() -> Build:
     """Raises whatever importing torch raises."""
     import torch
 
     # torch.cuda.get_arch_list() is empty in the very case of interest, where CUDA cannot start.
     targets = torch._C._cuda_getArchFlags() if torch.version.cuda else None
-    return torch_builds.parse_build(str(torch.__version__), torch.version.cuda, targets or "")
+    return parse_build(str(torch.__version__), torch.version.cuda, targets or "")
 
 
 def _with_gpus() -> NodeReport:
@@ -97,14 +103,27 @@ def _find_gpus(node: NodeReport) -> None:
             node.problems.append(str(error))
 
 
-def _find_torch(node: NodeReport) -> None:
-    try:
-        node.torch = installed_torch()
-    except Exception as error:  # a broken install can raise anything
-        cure = _torch_cure(node, node.driver) if node.driver and node.gpus else "Install torch."
-        if isinstance(error, ModuleNotFoundError) and error.name == "torch":
+def _find_frameworks(node: NodeReport) -> None:
+    errors = {}
+    for name, describe in (("torch", installed_torch), ("jax", jax_builds.installed_jax)):
+        try:
+            node.builds[name] = describe()
+        except Exception as error:  # a broken install can raise anything
+            errors[name] = error
+    absent = {n for n, e in errors.items() if isinstance(e, ModuleNotFoundError) and e.name == n}
+    present = [name for name in FRAMEWORKS if name not in absent]
+    # An environment for one framework often has the other too, for the CPU alone or broken.
+    with_cuda = [name for name, build in node.builds.items() if build.cuda]
+    with_model = [
+        n for n, models in FRAMEWORKS.items() if any(map(importlib.util.find_spec, models))
+    ]
+    meant = {*with_cuda, *(with_model or errors.keys() - absent)}
+    node.checked = [name for name in FRAMEWORKS if name in meant] or present or ["torch"]
+    for name in filter(errors.__contains__, node.checked):
+        cure = _cure(node, name, node.driver) if node.driver and node.gpus else f"Install {name}."
+        if not present:
             cure = f"To check a model's environment, name it with --python. Otherwise: {cure}"
-        node.problems.append(f"torch cannot be imported ({_summary(error)}). {cure}")
+        node.problems.append(f"{name} cannot be imported ({_summary(errors[name])}). {cure}")
 
 
 def _find_replacements(node: NodeReport) -> None:
@@ -114,32 +133,49 @@ def _find_replacements(node: NodeReport) -> None:
         node.problems.append(replacement.problem)
 
 
-def _torch_covers(node: NodeReport, gpu: GpuReport) -> bool:
-    if not node.torch or not node.driver:
+def _covers(node: NodeReport, framework: str, gpu: GpuReport) -> bool:
+    build = node.builds.get(framework)
+    if not build or not node.driver:
         return False
-    reason = node.torch.why_not_on(gpu.selection.capability, node.driver)
+    reason = build.why_not_on(gpu.selection.capability, node.driver)
     if reason:
-        cure = _torch_cure(node, node.driver)
-        node.problems.append(f"{_label(gpu)}: torch {node.torch.version} {reason}. {cure}")
+        cure = _cure(node, framework, node.driver)
+        node.problems.append(f"{_label(gpu)}: {framework} {build.version} {reason}. {cure}")
     return not reason
 
 
-def _torch_cure(node: NodeReport, driver: Version) -> str:
+def _cure(node: NodeReport, framework: str, driver: Version) -> str:
     capabilities = [gpu.selection.capability for gpu in node.gpus]
+    if framework == "jax":
+        return jax_builds.recommend(capabilities, driver)
     return torch_builds.recommend(capabilities, driver, platform.machine())
 
 
-def _exercise(gpu: GpuReport, announce: Callable[[str], None]) -> list[str]:
-    """Fills in the GPU's checks, and returns its faults."""
+def _checks_under(framework: str) -> tuple[Any, Callable[[int], None], Sequence[Op]]:
+    """Its module of checks, the trial of its own kernels, and the ops that it has."""
+    if framework == "jax":
+        from evoformer.doctor import jax_checks
+        from evoformer.jax.functions import OPS
+
+        return jax_checks, jax_checks.run_jax_kernels, OPS
     from evoformer.doctor import checks
 
+    return checks, checks.run_torch_kernel, ops()
+
+
+def _exercise(gpu: GpuReport, framework: str, announce: Callable[[str], None]) -> list[str]:
+    """Adds to the GPU's checks, and returns its faults."""
     try:
-        checks.run_torch_kernel(gpu.index)
+        checks, run_own_kernel, served = _checks_under(framework)
+        run_own_kernel(gpu.index)
+    except EvoformerError as error:
+        return [str(error)]
     except Exception as error:
         return [
-            f"torch cannot run its own kernels on it ({_summary(error)}). Check with nvidia-smi "
-            "that the GPU is healthy and has free memory, then reinstall torch."
+            f"{framework} cannot run its own kernels on it ({_summary(error)}). Check with "
+            f"nvidia-smi that the GPU is healthy and has free memory, then reinstall {framework}."
         ]
+    first = len(gpu.checks)
     device = devices.device(gpu.index)
     faults = []
     try:
@@ -152,7 +188,7 @@ def _exercise(gpu: GpuReport, announce: Callable[[str], None]) -> list[str]:
             )
         # The checks need not load every file that a job could.
         verify_module(load_manifest(native_dir()), _module(device))
-        for op in ops():
+        for op in served:
             for dtype in checks.LIMITS:
                 # The driver takes seconds to compile each unit of PTX.
                 if check := checks.check_dtype(gpu.index, op, dtype, is_brief=is_ptx):
@@ -161,12 +197,12 @@ def _exercise(gpu: GpuReport, announce: Callable[[str], None]) -> list[str]:
         raise
     except EvoformerError as error:
         faults.append(str(error))
-    except Exception as error:  # torch is the one to report a kernel's fault, and it is sticky
+    except Exception as error:  # the framework is the one to report a kernel's sticky fault
         faults.append(
             f"{_module(device).target} failed to run ({_summary(error)}). {_SUSPECT_THE_GPU}"
         )
     gpu.selection, target = device.selection, _module(device).target
-    if wrong := [f"{c.dtype} {c.op} ({c.where})" for c in gpu.checks if not c.ok]:
+    if wrong := [f"{c.dtype} {c.title} ({c.where})" for c in gpu.checks[first:] if not c.ok]:
         faults.append(f"{target} gives wrong results in {', '.join(wrong)}. {_SUSPECT_THE_GPU}")
     return faults
 

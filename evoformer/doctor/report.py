@@ -5,9 +5,14 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from evoformer.archs.gpus import Version
-from evoformer.doctor.torch_builds import TorchBuild
+from evoformer.compat import FRAMEWORKS
+from evoformer.doctor.builds import Build
 from evoformer.runtime.coverage import describe
 from evoformer.runtime.selector import Selection
+
+# The largest error allowed, as a share of a result's largest element. Each is several times what
+# rounding gives, and far below what one misplaced element gives.
+LIMITS = {"float16": 8e-3, "bfloat16": 5e-2, "float32": 5e-5, "tf32": 2e-2}
 
 
 @dataclass(frozen=True)
@@ -17,6 +22,11 @@ class Check:
     error: float  # infinite where a result is not finite
     limit: float
     where: str
+    framework: str = "torch"
+
+    @property
+    def title(self) -> str:
+        return self.op if self.framework == "torch" else f"{self.op} under {self.framework}"
 
     @property
     def ok(self) -> bool:
@@ -46,7 +56,8 @@ class NodeReport:
     slurm_name: str | None = None  # which need not be the host's
     driver: Version | None = None
     python: Python | None = None  # None if the one that was named could not run the doctor
-    torch: TorchBuild | None = None
+    builds: dict[str, Build] = field(default_factory=dict)  # of the frameworks that import
+    checked: list[str] = field(default_factory=list)  # the frameworks that jobs would use
     gpus: list[GpuReport] = field(default_factory=list)
     replaces: dict[str, str] = field(default_factory=dict)  # by library
     problems: list[str] = field(default_factory=list)
@@ -64,14 +75,15 @@ def as_json(node: NodeReport) -> dict[str, Any]:
         "version": node.version,
         "driver": str(node.driver) if node.driver else None,
         "python": asdict(node.python) if node.python else None,
-        "torch": torch_json(node.torch) if node.torch else None,
+        **dict.fromkeys(FRAMEWORKS),
+        **{name: build_json(build) for name, build in node.builds.items()},
         "gpus": [_gpu_json(gpu) for gpu in node.gpus],
         "replaces": node.replaces,
         "problems": node.problems,
     }
 
 
-def torch_json(build: TorchBuild) -> dict[str, Any]:
+def build_json(build: Build) -> dict[str, Any]:
     return {
         "version": build.version,
         "cuda": str(build.cuda) if build.cuda else None,
@@ -100,6 +112,7 @@ def _gpu_json(gpu: GpuReport) -> dict[str, Any]:
 def _check_json(check: Check) -> dict[str, Any]:
     return {
         "op": check.op,
+        "framework": check.framework,
         "dtype": check.dtype,
         "ok": check.ok,
         "error": float(f"{check.error:.3g}") if math.isfinite(check.error) else None,
@@ -126,12 +139,16 @@ def _node_facts(node: NodeReport) -> dict[str, str]:
         return facts
     return facts | {
         "Python": f"{node.python.version}, {node.python.path}",
-        "torch": _torch_text(node.torch) if node.torch else "cannot be imported",
+        **dict.fromkeys(node.checked, "cannot be imported"),
+        **{
+            name: _build_text(build) + ", so not checked" * (name not in node.checked)
+            for name, build in node.builds.items()
+        },
         "Replaces": f"\n{'':11}".join(node.replaces.values()) or "nothing",
     }
 
 
-def _torch_text(build: TorchBuild) -> str:
+def _build_text(build: Build) -> str:
     if not build.cuda:
         return f"{build.version}, without CUDA"
     return " ".join([f"{build.version}, for CUDA {build.cuda}:", *map(str, build.targets)])
@@ -147,9 +164,9 @@ def _gpu_text(gpu: GpuReport) -> str:
     lines += [f"    {target} {reason}" for target, reason in selection.passed_over.items()]
     if selection.caveat and not gpu.ok:
         lines.append(f"  {selection.caveat}")
-    width = max((len(check.op) for check in gpu.checks), default=0)
+    width = max((len(check.title) for check in gpu.checks), default=0)
     lines += [
-        f"  {check.op:<{width}}  {check.dtype:<9}{'passed' if check.ok else 'WRONG':<8}"
+        f"  {check.title:<{width}}  {check.dtype:<9}{'passed' if check.ok else 'WRONG':<8}"
         f"error {check.error:.1e}, limit {check.limit:.0e}"
         for check in gpu.checks
     ]

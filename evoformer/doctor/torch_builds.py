@@ -1,45 +1,15 @@
-"""Whether a build of torch has code for a GPU, and which build to install when it has none."""
+"""Reads the build of torch on disk, and says which to install for a GPU that it lacks."""
 
 import importlib.util
 import mmap
 import re
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from evoformer.archs.gpus import Version
-from evoformer.archs.targets import Target
+from evoformer.doctor.builds import Build, parse_build
 
-_FIRST_IN_CUDA_13 = Version(7, 5)
 # The constant that torch._C._cuda_getArchFlags() returns.
 _ARCH_FLAGS = re.compile(rb"(sm_(?<=\0sm_)[1-9]\d\d?[af]?(?: (?:sm|compute)_[1-9]\d\d?[af]?)*)\0")
-
-
-@dataclass(frozen=True)
-class TorchBuild:
-    version: str
-    cuda: Version | None  # None in a build for the CPU or for ROCm
-    targets: tuple[Target, ...] = field(hash=False)  # a survey hashes one for each node
-
-    def why_not_on(self, gpu: Version, driver: Version | None) -> str | None:
-        """`driver` is None for any that is new enough."""
-        if self.cuda is None:
-            return "is built without CUDA"
-        fitting = [target for target in self.targets if target.loads_on(gpu)]
-        if self.targets and not fitting:
-            return f"has no code for {gpu} GPUs, only {', '.join(map(str, self.targets))}"
-        if not self.targets and self.cuda.major >= 13 and gpu < _FIRST_IN_CUDA_13:
-            return f"has no code for {gpu} GPUs, which CUDA {self.cuda} cannot compile for"
-        needs = [target.oldest_driver(self.cuda) for target in fitting]
-        needed = min(needs, default=Version(self.cuda.major, 0))
-        if driver and driver < needed:
-            return f"needs a driver for CUDA {needed} or later, and this one is for CUDA {driver}"
-        return None
-
-
-def parse_build(version: str, cuda: str | None, targets: str) -> TorchBuild:
-    compiler = Version(*map(int, cuda.split(".")[:2])) if cuda else None
-    return TorchBuild(version, compiler, tuple(map(Target.from_name, targets.split())))
-
 
 # PyPI's wheels for x86_64, newest first. `evoformer audit` read these lists from the wheels.
 _PUBLISHED = (
@@ -49,7 +19,7 @@ _PUBLISHED = (
 )
 
 
-def torch_on_disk() -> TorchBuild | None:
+def torch_on_disk() -> Build | None:
     """Reads torch's files, since importing it takes seconds. None if there is none to be read."""
     try:
         spec = importlib.util.find_spec("torch")

@@ -4,6 +4,7 @@ functions -> dispatch, for gradients -> primitive, one for any pass of any op
           -> foreign, on a GPU -> gpus
           -> plain, on the CPU
 passes describes a pass to all of them, and versions holds all that differs between releases of JAX.
+trial is for the doctor.
 """
 
 import importlib.util

@@ -71,7 +71,8 @@ def _link(call: Pass, given: tuple[tuple[Shape, Type], ...], is_repeatable: bool
             blas_bytes = size * part.multiplies
             # By the program's slot: a buffer, and an offset. Its one arena follows cuBLAS's bytes.
             places = {slot: (index, 0) for slot, index in operands.items()}
-            places |= {slot: (len(given) + i, 0) for i, slot in enumerate(program.results)}
+            slots = [slot for slot in program.results if slot is not None]
+            places |= {slot: (len(given) + i, 0) for i, slot in enumerate(slots)}
             places |= dict.fromkeys(part.frees, (scratch, blas_bytes)) | {ABSENT[0]: ABSENT}
             launches = [
                 (problem, [(places[slot][0], places[slot][1] + offset) for slot, offset in at])
@@ -81,8 +82,7 @@ def _link(call: Pass, given: tuple[tuple[Shape, Type], ...], is_repeatable: bool
         xla.add(key, steps, scratch + 1, gpus.blas() if blas_bytes else None, blas_bytes)
         arena_bytes = sum(a.shape[0] for a in part.allocations if a.slot in part.frees)
         scratch_bytes = max(scratch_bytes, blas_bytes + arena_bytes)
-    results = program.results
-    aliases = {index: results.index(slot) for slot, index in operands.items() if slot in results}
+    aliases = {operands[slot]: i for i, slot in enumerate(slots) if slot in operands}
     return _Linked(key, scratch_bytes, aliases)
 
 

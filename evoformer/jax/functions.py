@@ -19,6 +19,8 @@ from evoformer._ops.transition import OP as TRANSITION
 from evoformer.jax import dispatch
 from evoformer.jax.passes import describe, type_of
 
+OPS = ATTENTION, MULTIPLICATION, SELF_ATTENTION, TRANSITION
+
 
 def attention(
     q: Array,

@@ -20,7 +20,7 @@ DTYPES = {
     Type.F64: jnp.dtype("float64"),
     Type.BOOL: jnp.dtype("bool"),
 }
-_TYPES = {dtype: element for element, dtype in DTYPES.items()}
+TYPES = {dtype: element for element, dtype in DTYPES.items()}
 
 # The values of jax_default_matmul_precision under which XLA multiplies float32 in TF32.
 _TF32 = (
@@ -73,7 +73,7 @@ class Pass(NamedTuple):
 
 
 def type_of(array: Any) -> Type:
-    return _TYPES.get(array.dtype, Type.ABSENT)
+    return TYPES.get(array.dtype, Type.ABSENT)
 
 
 def describe(op: Op, arrays: Mapping[str, Any]) -> dict[str, Argument | None]:

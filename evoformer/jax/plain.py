@@ -13,7 +13,7 @@ _MOST_LOGITS = 2**24
 
 
 class _Namespace:
-    """jax.numpy, with a way to keep attention's memory small."""
+    """jax.numpy, with a way to hold few logits at a time."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(jnp, name)

@@ -93,3 +93,8 @@ def allow_under_shard_map(primitive: Any) -> None:
         shard_map = importlib.import_module("jax.experimental.shard_map")
         shard_map.register_standard_check(primitive)
         shard_map.register_standard_rewrite(primitive)
+
+
+def float64() -> Any:
+    """A context in which arrays may be in float64."""
+    return importlib.import_module("jax" if JAX >= (0, 8) else "jax.experimental").enable_x64(True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from evoformer.archs.gpus import Version
-from evoformer.doctor.torch_builds import TorchBuild
+from evoformer.doctor.builds import Build
 
 NO_PARTITION = "(none)"
 
@@ -55,7 +55,7 @@ class Node(NamedTuple):
     health: Health = Health.NOT_ASKED
     detail: str = ""  # why it was not checked, or how far
     driver: Version | None = None
-    torch: TorchBuild | None = None
+    torch: Build | None = None
     version: str | None = None  # evoformer's
     problems: tuple[str, ...] = ()
     cpu: str | None = None  # its type, such as x86_64

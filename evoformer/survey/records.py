@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from evoformer.archs.gpus import Version
-from evoformer.doctor.torch_builds import TorchBuild, parse_build
+from evoformer.doctor.builds import Build, parse_build
 
 _T = TypeVar("_T")
 _DECODER = json.JSONDecoder()
@@ -102,7 +102,7 @@ def version(value: object) -> Version | None:
     return Version(int(found[1]), int(found[2]))
 
 
-def torch_build(value: Any) -> TorchBuild | None:
+def torch_build(value: Any) -> Build | None:
     if value is None:
         return None
     return _parse_build(typed(value["version"], str), value["cuda"], " ".join(value["targets"]))

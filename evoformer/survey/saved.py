@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from evoformer.doctor.report import torch_json
+from evoformer.doctor.report import build_json
 from evoformer.errors import EvoformerError
 from evoformer.survey import hostlist, records, usage
 from evoformer.survey.model import (
@@ -91,7 +91,7 @@ def _kind_json(node: Node, names: list[str]) -> dict[str, Any]:
         "reason": None if node.health.is_checked else node.health.value,
         "detail": node.detail,
         "driver": _text(node.driver),
-        "torch": torch_json(node.torch) if node.torch else None,
+        "torch": build_json(node.torch) if node.torch else None,
         "version": node.version,
         "problems": node.problems,
         **({"cpu": node.cpu} if node.cpu else {}),

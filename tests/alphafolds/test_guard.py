@@ -1,5 +1,6 @@
 """What is left to a program's own code, and what is said of it."""
 
+import subprocess
 import sys
 
 import haiku as hk
@@ -120,3 +121,14 @@ def test_the_choice_of_their_kernels_changes_no_verdict(program, modules, monkey
     _usage.calls.clear()
     applying(trial)()
     assert _usage.calls == {"triangle_multiplicative_update": 1}
+
+
+def test_too_old_a_jax_stops_no_program(program, modules):
+    if program == "alphafold3":
+        pytest.skip("it has never run on so old a JAX")
+    code = f"""import haiku, jax
+jax.__version_info__ = 0, 4, 20
+from {modules.__name__} import Transition
+assert Transition.__base__ is haiku.Module"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert "layers are left alone: evoformer.jax needs jax 0.4.25 or later" in done.stderr

@@ -66,9 +66,9 @@ def test_a_run_that_served_nothing_ends_by_saying_so(run, bare, words, code, lin
     assert not lines or "boltz, boltzgen" in said.splitlines()[-1]
 
 
-@pytest.mark.parametrize("words", ["job.py", "-m job"])
+@pytest.mark.parametrize(("words", "framework"), [("job.py", "torch"), ("-m job", "jax")])
 @pytest.mark.parametrize(
-    ("command", "our_torch", "active", "expected"),
+    ("command", "its_place", "active", "expected"),
     [
         ("evoformer", None, {"CONDA_PREFIX": "/envs/boltz"}, "theirs"),
         ("evoformer", None, {}, "theirs"),
@@ -82,17 +82,17 @@ def test_a_run_that_served_nothing_ends_by_saying_so(run, bare, words, code, lin
     ],
 )
 def test_which_python_runs_a_file_or_a_module(
-    installed, words, command, our_torch, active, expected
+    installed, words, framework, command, its_place, active, expected
 ):
     ours, theirs = installed, Environment(installed.folder / "theirs")
     script = "import sys; from evoformer.cli import main; sys.exit(main())"
     write(ours.python.parent, {"evoformer": script})
     job = "import sys, cuequivariance_torch; print(sys.executable)"
-    write(ours.folder, {"job.py": job, "module/torch.py": ""})
-    if our_torch == "installed":
-        write(ours.site_packages, {"torch.py": ""})
+    write(ours.folder, {"job.py": job, f"module/{framework}.py": ""})
+    if its_place == "installed":
+        write(ours.site_packages, {f"{framework}.py": ""})
     variables = active | {"PATH": f"/absent:{theirs.python.parent}:{ours.python.parent}"}
-    variables["PYTHONPATH"] = str(ours.folder / "module") * (our_torch == "a module's")
+    variables["PYTHONPATH"] = str(ours.folder / "module") * (its_place == "a module's")
     start = ["-m", "evoformer"] if command == "-m" else [ours.python.parent / command]
     printed = ours.start(*start, "run", *words.split(), **variables).stdout
     assert printed == f"{(ours if expected == 'ours' else theirs).python}\n"
