@@ -34,6 +34,17 @@ def test_a_lean_pass_in_place(one_family, monkeypatch, layer, side):
     assert_right({"out": predict(case.but(x=case.x.clone()), inplace=True)}, case)
 
 
+@pytest.mark.parametrize("layer", LAYERS)
+def test_an_update_mask_that_is_part_of_x(one_family, monkeypatch, layer):
+    monkeypatch.setattr(layer_call, "SMALLEST_LEAN_IN_PLACE", 0)
+    monkeypatch.setattr(transition, "CHUNK_ELEMENTS", 2**10)
+    case = draw(layer, 21, 16, 24, heads=1, residual=True).to(one_family.device)
+    case = case.but(update_mask=case.x[:1])
+    x = case.x.clone()
+    assert predict(case.but(x=x, update_mask=x[:1]), inplace=True) is x
+    assert_right({"out": x}, case)
+
+
 @pytest.mark.parametrize("precision", PRECISIONS, ids=str)
 @pytest.mark.parametrize("layer", ONE_OF_EACH)
 def test_a_very_large_x_goes_by_blocks_out_of_place_too(
