@@ -13,10 +13,16 @@ _MOST_LOGITS = 2**24
 
 
 class _Namespace:
-    """jax.numpy, with a way to hold few logits at a time."""
+    """jax.numpy, with a softmax's peak held constant, and a way to hold few logits at a time."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(jnp, name)
+
+    @staticmethod
+    def amax(logits: Any, **options: Any) -> Any:
+        # Its gradient cancels anyway. JAX would share it among the logits that equal the peak,
+        # which is 0 / 0 if XLA computes them twice and rounds them differently.
+        return jnp.amax(jax.lax.stop_gradient(logits), **options)
 
     @staticmethod
     def by_rows(attend: Callable[..., Any]) -> Callable[..., Any]:
