@@ -1,5 +1,7 @@
 """Each program's layers and blocks beside its own code, on padded inputs with a lopsided mask."""
 
+import functools
+
 import haiku as hk
 import jax
 import numpy as np
@@ -26,12 +28,17 @@ def test_outputs_and_gradients_in_float32(program, name):
         assert Trial(program, name).faults() == []
 
 
+@functools.cache
+def their_results(program, name, device):
+    """In bfloat16 and in float32. An emulated GPU shares the CPU's, since compiling is slow."""
+    with own_code(), jax.default_device(device):
+        return [Trial(program, name).results(dtype)[0] for dtype in ("bfloat16", "float32")]
+
+
 @pytest.mark.parametrize(("program", "name"), BLOCKS)
 def test_bfloat16_has_at_most_twice_their_error(one_family, program, name):
-    trial = Trial(program, name)
-    found, _ = trial.results("bfloat16")
-    with own_code():
-        theirs, exact = trial.results("bfloat16")[0], trial.results("float32")[0]
+    found, _ = Trial(program, name).results("bfloat16")
+    theirs, exact = their_results(program, name, jax.config.jax_default_device)
     dtypes = [jax.tree_util.tree_map(lambda a: a.dtype, results) for results in (found, theirs)]
     assert dtypes[0] == dtypes[1]
     ours, limits = errors(found, exact), errors(theirs, exact)
