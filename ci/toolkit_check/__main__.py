@@ -21,14 +21,16 @@ def main(argv: list[str] | None = None) -> int:
     matrix = load_matrix()
     parser = argparse.ArgumentParser(prog="ci/toolkits", description=__doc__)
     parser.add_argument("versions", nargs="*", metavar="VERSION", help="the default is all")
+    parser.add_argument("--gate", action="store_true", help="only the oldest and the newest")
     parser.add_argument("--all", action="store_true", help="compile every unit, not a sample")
     parser.add_argument("--home", action="store_true", help="only install, and print the folder")
     arguments = parser.parse_args(argv)
     if unknown := set(arguments.versions) - matrix.toolkits.keys():
         parser.error(f"there is no toolkit {min(unknown)}. Choose from {' '.join(matrix.toolkits)}")
 
+    versions = arguments.versions or list(matrix.toolkits)
     faults = []
-    for version in arguments.versions or matrix.toolkits:
+    for version in (versions[0], versions[-1]) if arguments.gate else versions:
         try:
             home = install(matrix.toolkits[version], ROOT / "build/toolkits")
             if arguments.home:
