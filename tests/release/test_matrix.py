@@ -91,11 +91,10 @@ def test_the_docs_give_the_gate():
     gate = [f"{minor(name)} ({row.python})" for name, row in MATRIX.torches.items() if row.gate]
     assert f"| `ci/torches` | {', '.join(gate)} |" in testing
     code = re.sub(r"#.*", "", read(".ci/run"))
-    scripts = set(re.findall(r"\bci/[a-z]+(?=\s*$)", code, re.M))
+    scripts = set(re.findall(r"\bci/[a-z]+(?=(?: --gate)?\s*$)", code, re.M))
     table = testing.split("## The gate\n")[1].split("\n#")[0]
     listed = set(re.findall(r"^\| `(ci/[a-z]+)", table, re.M))
-    includes = re.search(r"`.ci/run` includes.*?\n\n", read("docs/releasing.md"), re.S)[0]
-    assert scripts == listed | set(re.findall(r"`(ci/[a-z]+)`", includes))
+    assert scripts == listed
 
 
 def test_each_toolchain_has_an_easyconfig_that_builds_the_sdist():
