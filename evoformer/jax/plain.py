@@ -12,7 +12,7 @@ from evoformer.jax.passes import Pass
 _MOST_LOGITS = 2**24
 
 
-class _Namespace:
+class Namespace:
     """jax.numpy, with a softmax's peak held constant, and a way to hold few logits at a time."""
 
     def __getattr__(self, name: str) -> Any:
@@ -51,7 +51,7 @@ def run(*operands: Any, call: Pass) -> list[Any]:
     inputs = {name: _widened(arrays[name]) for name in op.inputs if name in arrays}
 
     def formula(changing: dict[str, Any]) -> Any:
-        return op.formula(_Namespace(), call.options, **inputs | changing)
+        return op.formula(Namespace(), call.options, **inputs | changing)
 
     if is_empty(call, operands):
         found = {}

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from evoformer._ops.op import Op, Trial, Values
-from evoformer.jax import dispatch, versions
+from evoformer.jax import dispatch, plain, versions
 from evoformer.jax.passes import DTYPES
 from evoformer.runtime.abi import Type
 
@@ -26,7 +25,7 @@ def errors(op: Op, trial: Trial, device: Any) -> dict[str, float]:
         return dispatch.call(op, inputs, trial.options)
 
     def formula(inputs: Arrays) -> Any:
-        return op.formula(jnp, trial.options, **inputs)
+        return op.formula(plain.Namespace(), trial.options, **inputs)
 
     out = jax.eval_shape(ours, drawn)
     drawn["dout"] = generator.standard_normal(out.shape).astype(out.dtype)
