@@ -108,8 +108,9 @@ class _Step:
 
     def _differentiate_norm(self, x: Tensor, dy: Tensor) -> Tensor:
         (standard, scale), dy = self._standardise(x), dy.to(self.wide)
-        self.at["dweight"].copy_((dy * standard).sum(0))
-        self.at["dbias"].copy_(dy.sum(0))
+        # An off-centre channel's terms are large, and nearly cancel.
+        self.at["dweight"].copy_((dy * standard).sum(0, dtype=torch.float64))
+        self.at["dbias"].copy_(dy.sum(0, dtype=torch.float64))
         dx = dy * self.at["weight"] if "weight" in self.at else dy
         return (dx - dx.mean(-1, True) - standard * (dx * standard).mean(-1, True)).mul_(scale)
 
