@@ -29,8 +29,10 @@ def main(argv: list[str] | None = None) -> int:
         parser.error(f"there is no toolkit {min(unknown)}. Choose from {' '.join(matrix.toolkits)}")
 
     versions = arguments.versions or list(matrix.toolkits)
+    if arguments.gate:
+        del versions[1:-1]
     faults = []
-    for version in (versions[0], versions[-1]) if arguments.gate else versions:
+    for version in versions:
         try:
             home = install(matrix.toolkits[version], ROOT / "build/toolkits")
             if arguments.home:
