@@ -5,7 +5,7 @@ path costs a microsecond or two.
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,13 +19,11 @@ from evoformer._program.recorder import Gpu, Recorder
 from evoformer._program.view import VECTOR_BYTES, Buffer, View, dense_strides
 from evoformer._torch import arguments, placement, plain
 from evoformer._torch.arguments import DTYPES, TYPES, Tensors
+from evoformer._torch.cache import Cache
 from evoformer.runtime import devices
 from evoformer.runtime.abi import Stream, Type
 
-MAX_PROGRAMS = 1024
-
-# A key holds all that the recorder is given, and no address. None is for tensors to convert first.
-cache: dict[Hashable, "Bound | None"] = {}
+cache: Cache["Bound | None"] = Cache()  # None is for tensors to convert first
 
 _ALLOCATED = {**DTYPES, Type.BOOL: torch.uint8}
 _is_deterministic = torch._C._get_deterministic_algorithms
@@ -42,19 +40,14 @@ def run(
     """`counted` is the function that the line at exit gives this call to."""
     place = placement.locate(tensors[0])
     addresses = [0 if t is None else t.data_ptr() for t in tensors]
-    key = (
+    # With the tensors' layouts, this is all that the recorder is given.
+    kind = (
         op, which, options, allows_tf32, _is_deterministic(), place and place[0],
         addresses.count(0),
         math.gcd(VECTOR_BYTES, *addresses) == VECTOR_BYTES
         or tuple([address % VECTOR_BYTES for address in addresses]),
-        # A contiguous tensor's strides follow from its shape, and take four times as long to read.
-        *[
-            None if t is None
-            else (t.shape, t.is_contiguous() or t.stride(), t.dtype, t.device, t.is_neg())
-            for t in tensors
-        ],
     )  # fmt: skip
-    if (bound := cache.get(key) or _keep(key, tensors, place)) is None:
+    if (bound := cache.find(kind, tensors, _record)) is None:
         return _run_converted(op, which, tensors, options, allows_tf32, counted)
     if counted and bound.is_served:
         _usage.calls[counted] += 1
@@ -110,28 +103,22 @@ def lay_out(r: Recorder, given: Sequence[View | None], results: Sequence[View | 
     return Program(r, given, results, is_launched, is_apart=r.is_plain)
 
 
-def _keep(key: tuple[Any, ...], tensors: Tensors, place: placement.Place | None) -> Bound | None:
-    if key in cache:
-        return None
-    op, which, options, allows_tf32, is_deterministic, ordinal = key[:6]
+def _record(kind: tuple[Any, ...], tensors: Tensors) -> Bound | None:
+    op, which, options, allows_tf32, is_deterministic, ordinal = kind[:6]
     start = 0 if isinstance(which, int) else 1
     inputs = tensors[start : start + len(op.inputs)]
     # The constants are checked with the other inputs, before anything is made of them.
     is_taken = which == passes.PREPARING or arguments.check(op, inputs, options)
     bound = None
     while bound is None and not any(map(_must_convert, tensors)):
-        gpu = Gpu.of(devices.device(ordinal)) if place and is_taken else None
+        gpu = Gpu.of(devices.device(ordinal)) if ordinal is not None and is_taken else None
         r, given = Recorder(gpu, allows_tf32, is_deterministic), list(map(_view, tensors))
         results = passes.record(r, op, which, given, arguments.as_options(op, options))
         # Plain PyTorch on a GPU is not ours.
-        is_served = op.is_counted and (is_taken or place is None)
+        is_served = op.is_counted and (is_taken or ordinal is None)
         bound = Bound(lay_out(r, given, results), len(given), ordinal or 0, is_served)
         if gpu and gpu.family != devices.device(ordinal).family():
             bound = None  # the driver refused a unit, and another module took its place
-    # Starting afresh needs no lock and no bookkeeping on a hit, and a program is cheap to remake.
-    if len(cache) >= MAX_PROGRAMS:
-        cache.clear()
-    cache[key] = bound
     return bound
 
 

@@ -33,9 +33,9 @@ def choose(op: str, *tensors: Tensor | None) -> int:
         _refuse_transforms(op, tensors)
     if _count_dispatch_modes() or _is_jit_tracing():
         return _traced(op)
-    for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES:
-            return _traced(op) if isinstance(tensor, Tensor) else TRACED
+    if not _PLAIN_TYPES.issuperset(map(type, tensors)):
+        stranger = next(tensor for tensor in tensors if type(tensor) not in _PLAIN_TYPES)
+        return _traced(op) if isinstance(stranger, Tensor) else TRACED
     if _is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from evoformer._torch import placement, programs
+from evoformer._torch.cache import Cache
 from tests.ops.common import matmul_precision
 from tests.standin.emulation import emulated
 from tests.standin.families import FAMILIES
@@ -52,7 +53,7 @@ def _using(name):
             stack.enter_context(emulated(name))
         patch = stack.enter_context(pytest.MonkeyPatch.context())
         patch.setattr(placement, "locate", functools.partial(_locate_poisoned, placement.locate))
-        patch.setattr(programs, "cache", {})  # a kept one would ignore the limits that tests lower
+        patch.setattr(programs, "cache", Cache())  # a kept one ignores limits that tests lower
         yield Backend(name)
 
 

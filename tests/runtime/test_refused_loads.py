@@ -89,7 +89,7 @@ def test_a_pass_is_recorded_again_for_the_module_that_takes_a_refused_ones_place
     with cpu_as_gpu(), pytest.warns(RuntimeWarning, match="refused sm_80"):
         evoformer.attention(q, q, q, q.new_zeros(1, 1, 2, 40, 40))
         ((step,),) = (
-            part.steps for bound in programs.cache.values() for part in bound.program.parts
+            part.steps for bound in programs.cache.entries.values() for part in bound.program.parts
         )
     assert launched(machine) == {"compute_70"}
     assert step.writes["workspace"].size == devices.device(0).workspace_bytes(step.work)

@@ -6,6 +6,7 @@ import functools
 from unittest import mock
 
 from evoformer._torch import placement, programs
+from evoformer._torch.cache import Cache
 from evoformer.runtime import steps
 from tests.standin.blas import Blas
 from tests.standin.families import POISON, machine_of, running
@@ -49,7 +50,7 @@ def cpu_as_gpu(allocate=None, stream=0, blas=None):
 
     with (
         mock.patch.multiple(placement, locate=locate, blas=(blas or Blas()).find),
-        mock.patch.object(programs, "cache", {}),
+        mock.patch.object(programs, "cache", Cache()),
     ):
         yield
 

@@ -7,7 +7,7 @@ import torch
 
 import evoformer
 from evoformer._ops.attention.abi import AttentionFlag
-from evoformer._torch import placement, precision, programs
+from evoformer._torch import cache, placement, precision, programs
 from evoformer._torch.plain import attention as cpu
 from evoformer.errors import UnsupportedDeviceError
 from evoformer.runtime import devices
@@ -85,10 +85,10 @@ def test_a_repeated_call_only_allocates(gpu, rank, triangle):
 
 
 def test_the_cache_is_bounded(gpu, monkeypatch):
-    monkeypatch.setattr(programs, "MAX_PROGRAMS", 5)
+    monkeypatch.setattr(cache, "MAX_ENTRIES", 5)
     for length in range(1, 20):
         run(draw(queries=length))
-        assert 0 < len(programs.cache) <= 5
+        assert 0 < len(programs.cache.entries) <= 5
 
 
 def test_each_gpu_has_its_own_programs(gpu, monkeypatch):

@@ -60,7 +60,7 @@ def test_joining_weights_takes_one_launch(backend):
     ]
     (got,) = recorded(lambda r, *views: [r.concatenate(views, Type.BF16, lines=17)], *parts)
     assert torch.equal(got, torch.cat([*(p.float() for p in parts), parts[0][:2] * 0]).to(BF16))
-    (bound,) = programs.cache.values()
+    (bound,) = programs.cache.entries.values()
     assert backend.name == "cpu" or [len(part.steps) for part in bound.program.parts] == [1]
 
 

@@ -44,7 +44,7 @@ def test_no_batched_product_is_in_bfloat16_before_ampere(backend):
     is_ampere = backend.name == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
     steps = [
         step
-        for bound in programs.cache.values()
+        for bound in programs.cache.entries.values()
         for part in bound.program.parts
         for step in part.steps
     ]

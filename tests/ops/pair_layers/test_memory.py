@@ -105,7 +105,7 @@ def test_a_lean_pass_allocates_nothing_once_it_has_written_to_x(
 ):
     monkeypatch.setattr(layer_call, "SMALLEST_LEAN_IN_PLACE", 0)
     predict(draw(layer, 150, 64, 64, precision, batch=(2,), dropout="rows"), inplace=True)
-    (program,) = (bound.program for bound in programs.cache.values())
+    (program,) = (bound.program for bound in programs.cache.entries.values())
     writing = [
         part
         for part in program.parts

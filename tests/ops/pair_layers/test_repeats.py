@@ -1,5 +1,6 @@
 """A call that is like an earlier one skips its checks and its recording."""
 
+import itertools
 import weakref
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 from evoformer import _usage
 from evoformer._ops import passes
-from evoformer._torch import arguments
+from evoformer._torch import arguments, cache
 from tests.ops.common import BF16, F16, F32
 from tests.ops.pair_layers.cases import (
     LAYOUTS,
@@ -72,3 +73,30 @@ def test_a_bad_call_is_refused_each_time():
     for _ in range(2):
         with pytest.raises(ValueError, match="multiple of 8"):
             predict(case)
+
+
+@pytest.mark.parametrize("has_shortcuts", [True, False])
+def test_the_cache_tells_tensors_apart_as_their_layouts_do(has_shortcuts, monkeypatch):
+    if not has_shortcuts:
+        monkeypatch.setattr(cache, "_TensorGuards", None)
+    x, y = torch.zeros(2, 4, 4)
+    others = [y, y.T, y[:2], y[None], y.half(), y.to("meta"), y._neg_view(), y[:1].expand(4, 4)]
+    calls = [[x, *pair] for other in others for pair in ([other, None], [None, other])]
+    kept, made = cache.Cache(), itertools.count()
+
+    def find(tensors, kind="one"):
+        return kept.find(kind, tensors, lambda *_: next(made))
+
+    for mode in torch.enable_grad, torch.enable_grad, torch.inference_mode:
+        with mode():
+            assert [find(call) for call in calls] == [*range(len(calls))]
+    alike = x, torch.nn.Parameter(y), y.clone().requires_grad_()
+    assert [find([x, other, None]) for other in 2 * alike] == [0] * 6
+    assert find(calls[0], "another") == len(calls)
+
+
+def test_a_repeat_reads_no_layout_in_python(monkeypatch):
+    case = draw("swiglu")
+    expected = predict(case)
+    monkeypatch.delattr(cache, "_layout")
+    assert torch.equal(predict(case), expected)
