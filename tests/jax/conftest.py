@@ -8,8 +8,11 @@ import pytest
 if importlib.util.find_spec("jax") is None:
     collect_ignore_glob = ["*"]
 else:
-    # Two devices to shard over, and less time spent compiling for them.
-    _FLAGS = "--xla_force_host_platform_device_count=2 --xla_llvm_disable_expensive_passes"
+    # Two devices to shard over, and less time spent compiling the references.
+    _FLAGS = (
+        "--xla_force_host_platform_device_count=2 --xla_llvm_disable_expensive_passes "
+        "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
+    )
     os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_FLAGS}"
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 

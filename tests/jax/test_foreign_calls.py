@@ -207,7 +207,7 @@ common.assert_close(found, case.expected({{}}), case.limit)
     "variables",
     [
         {"XLA_FLAGS": "--xla_gpu_graph_min_graph_size=1"},
-        {"TF_FORCE_UNIFIED_MEMORY": "1", "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.05"},
+        {"TF_FORCE_UNIFIED_MEMORY": "1", "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.02"},
     ],
     ids=["graphs", "unified memory"],
 )
