@@ -14,6 +14,7 @@ import torch
 from evoformer._program.abi import Product
 from evoformer._program.program import Program, has_problem
 from evoformer._torch import plain, programs
+from evoformer._torch.cache import Cache
 from tests.ops.common import BF16, F16, F32, matmul_precision
 
 PRECISIONS = {"f16": F16, "bf16": BF16, "f32": F32, "tf32": F32}
@@ -39,7 +40,7 @@ def _for_the_sanitizers():
         return Program(r, given, results, is_launched, is_apart=True)
 
     with (
-        mock.patch.multiple(programs, lay_out=lay_out, cache={}),
+        mock.patch.multiple(programs, lay_out=lay_out, cache=Cache()),
         mock.patch.dict(plain.STEPS, product=_multiply_on_the_cpu),
         # Python can abort if it exits while autograd's own thread, slowed here, is tidying up.
         torch.autograd.set_multithreading_enabled(False),
