@@ -34,6 +34,7 @@ passed_on: defaultdict[str, int] = defaultdict(_start_count)  # to a library, or
 replayed: defaultdict[str, int] = defaultdict(int)  # "steps" of a denoiser, and "blocks"
 models: dict[str, None] = {}  # those that were imported, in order
 left_alone: dict[str, str] = {}  # the reason, by class
+precision = "model"  # or "fast", once any layer has been given that
 
 
 class _Exit:
@@ -109,7 +110,8 @@ def _describe(has_layers: bool) -> str:
         gpu, module = _place()
         where = f"{gpu} with {module}" if gpu else "the CPU"
         kind = "traced call" if _exit.has_traced else "call"
-        return f"served {_listed(calls, kind)} on {where}{others}"
+        mode = "" if precision == "model" else f", in the {precision} mode"
+        return f"served {_listed(calls, kind)} on {where}{mode}{others}"
     if left_alone:
         reason = "Its layers were left alone, for the reasons above."
     elif has_layers:
@@ -147,6 +149,7 @@ def _record() -> dict[str, object]:
         "model": ", ".join(models) or None,
         "gpu": gpu,
         "module": module,
+        "precision": precision,
         "calls": dict(calls),
         "passed_on": dict(passed_on),
         "replayed": {kind: replayed.get(kind, 0) for kind in ("steps", "blocks")},

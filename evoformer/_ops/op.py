@@ -88,7 +88,8 @@ class Op:
     outputs: tuple[str, ...] = ("out",)  # only the first has a gradient
     saved: tuple[str, ...] = ()  # what the backward pass needs, beside the inputs
     kept: tuple[str, ...] = ()  # more that eager mode saves, but that it can find again
-    # A caller whose weights stay the same may keep what `prepare` makes of them.
+    # A caller whose weights stay the same may keep what `prepare` makes of them, and drop them.
+    # It must then check the call itself, since neither pass has all the inputs.
     constants: tuple[str, ...] = ()  # the inputs that it reads. The first is never None
     prepared: tuple[str, ...] = ()  # what it gives, which `forward` finds among its views
     titles: Mapping[str, str] = {}  # for inputs that errors do not call by their names
@@ -109,7 +110,7 @@ class Op:
         """The outputs and the saved tensors, as tracers need them."""
         raise NotImplementedError
 
-    def prepare(self, r: Recorder, views: Views) -> Views:
+    def prepare(self, r: Recorder, views: Views, options: Any) -> Views:
         return {}
 
     def forward(self, r: Recorder, views: Views, options: Any, is_saving: bool) -> Views:

@@ -17,7 +17,8 @@ Pass = int | tuple[bool, ...]
 
 def given_names(op: Op, which: Pass) -> tuple[str, ...]:
     if which in (PREPARING, PREPARED):
-        return op.constants if which == PREPARING else (*op.inputs, *op.prepared)
+        others = (name for name in op.inputs if name not in op.constants)
+        return op.constants if which == PREPARING else (*others, *op.prepared)
     return op.inputs if isinstance(which, int) else ("dout", *op.inputs, *op.saved, *op.kept)
 
 
@@ -33,7 +34,7 @@ def record(
     views = dict(zip(given_names(op, which), given, strict=False))
     if isinstance(which, int):
         if which != PREPARED:
-            views |= op.prepare(r, views)
+            views |= op.prepare(r, views, options)
         if which == PREPARING:
             return [views[name] for name in op.prepared]
         results = op.forward(r, views, options, which >= SAVING)

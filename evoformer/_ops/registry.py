@@ -16,7 +16,7 @@ _NAMES = [
     "self_attention",
     "transition",
     "layer_norm",
-    "diffusion_block",
+    "diffusion_transformer",
     "basic",
     "tokenwise",
     "fused",

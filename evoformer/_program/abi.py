@@ -49,5 +49,5 @@ class Product(StepProblem):
         *((name, ctypes.c_int64) for name in ("batch", "rows", "columns", "terms")),
         *((f"{name}_pitch", ctypes.c_int64) for name in operands),
         *((f"{name}_batch", ctypes.c_int64) for name in operands),
-        *((name, ctypes.c_int32) for name in ("type", "result_type", "flags")),
+        *((name, ctypes.c_int32) for name in ("type", "result_type", "flags", "halvings")),
     )

@@ -210,6 +210,15 @@ class Recorder:
                 )
         return result
 
+    def scaled_product(self, a: View, b: View, result: View, halvings: int) -> View:
+        """The sums are halved so many times before they are rounded. For float16, on a GPU."""
+        first = len(self.steps)
+        self.product(a, b, result)
+        for step in self.steps[first:]:
+            if isinstance(step.work, Product):
+                step.work.halvings = halvings
+        return result
+
     def _multiply_widened(self, a: View, b: View, result: View, adds: bool) -> None:
         """A few at a time keep the float32 copies small."""
         chunks = [whole.chunk(_WIDENED_PARTS) for whole in (a, b, result)]

@@ -107,8 +107,7 @@ def _record(kind: tuple[Any, ...], tensors: Tensors) -> Bound | None:
     op, which, options, allows_tf32, is_deterministic, ordinal = kind[:6]
     start = 0 if isinstance(which, int) else 1
     inputs = tensors[start : start + len(op.inputs)]
-    # The constants are checked with the other inputs, before anything is made of them.
-    is_taken = which == passes.PREPARING or arguments.check(op, inputs, options)
+    is_taken = which in (passes.PREPARING, passes.PREPARED) or arguments.check(op, inputs, options)
     bound = None
     while bound is None and not any(map(_must_convert, tensors)):
         gpu = Gpu.of(devices.device(ordinal)) if ordinal is not None and is_taken else None

@@ -21,9 +21,14 @@ _FLAGS = re.compile(r"-[bBdEiIOPqsSuvxcm]+")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-h] [-m] PROGRAM [ARGS ...]"
+    parser.usage = "%(prog)s [-h] [--precision {model,fast}] [-m] PROGRAM [ARGS ...]"
     parser.epilog = (
         f"To replace less, set {compat.VARIABLE} to some of {','.join(compat.LIBRARIES)}."
+    )
+    parser.add_argument(
+        "--precision",
+        choices=compat.PRECISIONS,
+        help="keep the model's own, which is the default, or predict with 16-bit operands",
     )
     parser.add_argument("-m", dest="is_module", action="store_true", help="PROGRAM is a module")
     parser.add_argument(
@@ -48,6 +53,10 @@ def run(arguments: argparse.Namespace) -> NoReturn:
             filter(None, [compat.STARTUP_FOLDER, os.environ.get("PYTHONPATH")])
         ),
     }
+    if arguments.precision:
+        environment[compat.PRECISION_VARIABLE] = arguments.precision
+    else:
+        compat.requested_precision()  # refuses a bad one now, and not once the model has loaded
     _warn_if_isolated(command, environment)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec keeps that
         signal.signal(number, signal.SIG_DFL)

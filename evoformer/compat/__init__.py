@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 VARIABLE = "EVOFORMER_REPLACE"
 RUN_VARIABLE = "_EVOFORMER_RUN"  # the number of the process that `evoformer run` became
+PRECISION_VARIABLE = "EVOFORMER_PRECISION"
+PRECISIONS = _, FAST = "model", "fast"
 LIBRARIES = ("deepspeed", "cuequivariance", "layers")
 # Each has an adapter of its name in `models`. The text starts the names of its modules.
 TORCH_MODELS: dict[str, str | tuple[str, ...]] = {
@@ -40,7 +42,8 @@ JAX_MODELS: dict[str, str | tuple[str, ...]] = {
 MODELS = {**TORCH_MODELS, **JAX_MODELS}
 FRAMEWORKS = {"torch": TORCH_MODELS, "jax": JAX_MODELS}
 OUR_PREFIX = "_evoformer_"  # of what we keep on a model's modules
-# On those that `accelerate` chose. It survives a copy, and means nothing without us.
+# On those that `accelerate` chose: the precision that it was given, or True. It survives a copy,
+# and means nothing without us.
 MARK = f"{OUR_PREFIX}accelerated"
 STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "_startup")
 
@@ -73,6 +76,18 @@ def requested_libraries() -> list[str]:
             "replaces. Set it to layers,deepspeed,cuequivariance, or to some of those."
         )
     return [library for library in LIBRARIES if library in names]
+
+
+def requested_precision() -> str:
+    value = os.environ.get(PRECISION_VARIABLE, "")
+    chosen = value.strip().lower() or PRECISIONS[0]
+    if chosen not in PRECISIONS:
+        from evoformer.errors import EvoformerError
+
+        raise EvoformerError(
+            f"{PRECISION_VARIABLE} is {value!r}. Set it to model or fast, or leave it unset."
+        )
+    return chosen
 
 
 def model_of(module: str, models: dict[str, str | tuple[str, ...]] = MODELS) -> str | None:

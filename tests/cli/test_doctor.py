@@ -73,7 +73,9 @@ def test_a_sound_node_runs_both_passes_in_each_dtype(use_torch, doctor):
     assert [check["dtype"] for check in gpu["checks"]] == ["float16", "bfloat16", "float32", "tf32"]
     assert all(0 < check["error"] < check["limit"] for check in gpu["checks"])
     in_each_dtype = sorted(4 * [op.name for op in ops()[:4]])
-    assert [check["op"] for check in gpu["op_checks"]] == in_each_dtype + 2 * ["diffusion_block"]
+    assert [check["op"] for check in gpu["op_checks"]] == in_each_dtype + 2 * [
+        "diffusion_transformer"
+    ]
     of_attention = {unit.name for unit in units_of(FAMILIES["sm80"])}
     assert {
         k for unit in UNITS["sm80"] if unit.name not in of_attention for k in unit.kernels

@@ -12,6 +12,7 @@ from unittest import mock
 from torch import nn
 
 SINGLE, PAIR = 32, 16
+HEAD = 32  # the least that a diffusion transformer's may be
 
 
 class Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -67,9 +68,18 @@ def boltz(package="boltz"):
     if attention := find(f"{layers}.attentionv2.AttentionPairBias"):
         yield attention(SINGLE, None, 4, compute_pair_bias=False)
     yield find(f"{layers}.outer_product_mean.OuterProductMean")(SINGLE, 8, PAIR)
-    transformers = "transformersv2" if package == "boltz" else "transformers"
-    if layer := find(f"{package}.model.modules.{transformers}.DiffusionTransformerLayer"):
-        yield layer(4, SINGLE, PAIR)
+    diffusion = "diffusionv2" if package == "boltz" else "diffusion"
+    if denoiser := find(f"{package}.model.modules.{diffusion}.DiffusionModule"):
+        parts = "atom_encoder", "token_transformer", "atom_decoder"
+        sizes = {f"{part}_{what}": 2 for part in parts for what in ("depth", "heads")}
+        sizes |= {
+            "atoms_per_window_keys": 64,
+            "dim_fourier": 8,
+            "conditioning_transition_layers": 1,
+        }
+        extras = [{"predict_res_type": True}, {"gaussian_random_3d_encoding_dim": 6}]
+        for options in [{}, *(extras if package == "boltzgen" else ())]:
+            yield denoiser(SINGLE, 2 * HEAD, **sizes, **options)
     for version in "", "v2":
         find(f"{package}.model.loss.diffusion{version}.weighted_rigid_align")
 
@@ -83,8 +93,11 @@ def protenix():
     for is_compiled, single in itertools.product((False, True), (SINGLE, 0)):
         with mock.patch.dict(vars(home), fastln_is_installed=is_compiled, FusedLayerNorm=compiled):
             made = block(4, PAIR, single, c_hidden_mul=PAIR, c_hidden_pair_att=8, no_heads_pair=2)
-            diffusion = find("protenix.model.modules.transformer.DiffusionTransformerBlock")
-            made = nn.ModuleList([made, diffusion(SINGLE, 24, PAIR, 4)])
+            stack = find("protenix.model.modules.transformer.DiffusionTransformer")
+            stacks = [
+                stack(2 * HEAD, 24, PAIR, 2, 2, cross_attention_mode=on) for on in (False, True)
+            ]
+            made = nn.ModuleList([made, *stacks])
         yield made
 
 
@@ -92,11 +105,12 @@ def openfold3():
     block = find("openfold3.core.model.latent.pairformer.PairFormerBlock")
     for transition, is_fused in itertools.product(("swiglu", "relu"), (False, True)):
         yield block(SINGLE, PAIR, 8, 4, PAIR, 8, 2, transition, 2, 0.25, is_fused, 1e9)
-    block = find("openfold3.core.model.layers.diffusion_transformer.DiffusionTransformerBlock")
-    widths = {"c_a": SINGLE, "c_s": 24, "c_z": PAIR, "c_hidden": 8, "no_heads": 4}
-    is_older = "use_ada_layer_norm" in block.__init__.__code__.co_varnames
-    options = {"use_ada_layer_norm": True} if is_older else {}
-    yield block(**widths, n_transition=2, n_query=None, n_key=None, **options)
+    stack = find("openfold3.core.model.layers.diffusion_transformer.DiffusionTransformer")
+    sizes = {"c_a": 2 * HEAD, "c_s": 24, "c_z": PAIR, "c_hidden": HEAD, "no_heads": 2}
+    is_older = "use_ada_layer_norm" in stack.__init__.__code__.co_varnames
+    options = {"inf": 1e9} | ({"use_ada_layer_norm": True} if is_older else {})
+    for queries, keys in (None, None), (32, 64):
+        yield stack(**sizes, no_blocks=2, n_transition=2, n_query=queries, n_key=keys, **options)
 
 
 def openfold():

@@ -1,4 +1,4 @@
-"""With our token transformer, each whole denoiser is as near to float64 as the model's own."""
+"""With our transformers, each whole denoiser is as near to float64 as the model's own."""
 
 import copy
 
@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 import evoformer
 from benchmarks.predictions.predictor import seed_everything
 from evoformer import _usage
+from evoformer.compat.models import fast
 from evoformer.compat.replay.tape import leaves, replaced
 from tests.clients.whole_models import MODELS
 
@@ -36,15 +37,18 @@ def widened(tensor):
     return tensor.double() if tensor.dtype == torch.float32 else tensor
 
 
-def errors_at_each_step(name, device, monkeypatch, tokens):
+def errors_at_each_step(name, device, monkeypatch, tokens, precision="model"):
     """Ours and the model's own, from the highest noise level to the lowest."""
     predictor = MODELS[name](device, device == "cpu")
     own = predictor.model.get_submodule(DENOISERS[name])
     ours, exact, errors = copy.deepcopy(own), copy.deepcopy(own).double(), []
-    evoformer.accelerate(ours)
+    evoformer.accelerate(ours, precision)
 
     def compare(_, positional, named, expected):
         found = ours(*positional, **named)
+        if precision == "fast":
+            with torch.autocast(device, torch.bfloat16):
+                expected = own.forward(*positional, **named)
         torch.set_default_dtype(torch.float64)
         try:
             with InFloat64(), torch.autocast(device, enabled=False):
@@ -58,7 +62,7 @@ def errors_at_each_step(name, device, monkeypatch, tokens):
     monkeypatch.setattr(_usage, "calls", type(_usage.calls)(int))
     seed_everything(0)
     predictor.predict(predictor.features(tokens, 1, msa_rows=8), 1, 5, 2)
-    assert _usage.calls["diffusion_block"] == len(errors) * predictor.depth(24) > 0
+    assert _usage.calls["diffusion_transformer"] == 3 * len(errors) > 0
     return errors
 
 
@@ -67,3 +71,12 @@ def errors_at_each_step(name, device, monkeypatch, tokens):
 def test_at_every_noise_level(name, device, monkeypatch):
     errors = errors_at_each_step(name, device, monkeypatch, 12 if device == "cpu" else 131)
     assert all(error <= 2 * own < 1e-2 for error, own in errors), errors
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", DENOISERS)
+def test_the_fast_mode_is_no_worse_than_autocast(name, device, monkeypatch):
+    monkeypatch.setattr(fast, "DEVICES", {device})
+    monkeypatch.setattr(_usage, "precision", "model")
+    errors = errors_at_each_step(name, device, monkeypatch, 12 if device == "cpu" else 131, "fast")
+    assert all(error <= own < 1e-1 for error, own in errors), errors

@@ -9,7 +9,7 @@ from torch import Tensor
 from evoformer._program.program import Part, Program
 from evoformer._program.view import View
 from evoformer._torch.arguments import DTYPES
-from evoformer._torch.plain import attention, basic, diffusion_block, shrinkage, tokenwise
+from evoformer._torch.plain import attention, basic, diffusion_transformer, shrinkage, tokenwise
 from evoformer.runtime.abi import StepProblem
 
 # By kind of step. Any other's problem has a method `plain`, which uses only operators.
@@ -19,7 +19,10 @@ STEPS: dict[str, Callable[..., None]] = {
     "attention": attention.run,
     "tokenwise": tokenwise.run,
     "shrinkage": shrinkage.find,
-    "diffusion_block": diffusion_block.run,
+    "diffusion_weights": diffusion_transformer.stage_weights,
+    "diffusion_bias": diffusion_transformer.stage_bias,
+    "diffusion_lines": diffusion_transformer.run_lines,
+    "diffusion_attention": diffusion_transformer.attend,
 }
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from evoformer._torch import precision
-from evoformer.compat.models import diffusion, fused, lineage, outer_product, settings
+from evoformer.compat.models import boltz_denoiser, fused, lineage, outer_product, settings
 from evoformer.compat.models.replacement import BATCH, Adapter, Draw, Replacement, Unserved
 from evoformer.compat.replay import roles
 
@@ -124,57 +124,6 @@ def _fits_attention(layer: Any, s: Tensor, z: Tensor, mask: Tensor, k_in: Tensor
     return is_plain and fused.is_worth_attending(s, k_in, layer.head_dim)
 
 
-def _diffusion_block_of(layer: Any) -> diffusion.Block:
-    def conditioned(half: Any) -> diffusion.Conditioned:
-        norm, output = half.adaln, half.output_projection[0]
-        return diffusion.Conditioned(norm.a_norm, norm.s_norm, norm.s_scale, norm.s_bias, output)
-
-    heads, transition = layer.pair_bias_attn, layer.transition
-    up, swish = fused.halves(transition.swish_gate[0])
-    linears = {"q": heads.proj_q, "k": heads.proj_k, "v": heads.proj_v, "gate": heads.proj_g}
-    linears |= {"out": heads.proj_o, "up": up, "swish": swish}
-    linears |= {"factor": transition.a_to_b, "down": transition.b_to_a}
-    return diffusion.Block(conditioned(layer), conditioned(transition), linears)
-
-
-def _diffusion_block(
-    layer: Any,
-    a: Tensor,
-    s: Tensor,
-    bias: Tensor,
-    mask: Tensor,
-    to_keys: None = None,
-    multiplicity: int = 1,
-) -> Tensor:
-    heads = layer.pair_bias_attn
-    x, s, mask = (t.unflatten(0, (-1, multiplicity)) for t in (a, s, (mask - 1) * heads.inf))
-    out = diffusion.run(_diffusion_block_of(layer), x, s, heads.proj_z(bias)[:, None], mask)
-    normalised: Tensor = layer.post_lnorm(out.flatten(0, 1))
-    return normalised
-
-
-def _fits_diffusion(layer: Any, a: Tensor, s: Tensor, bias: Any, mask: Any, **rest: Any) -> bool:
-    """Not the atoms' windows."""
-    if rest.get("to_keys") is not None or bias is None or mask is None or a.dim() != 3:
-        return False
-    heads = layer.pair_bias_attn
-    if getattr(heads, "use_qk_norm", False) or not diffusion.fits(layer, a, s, bias, mask):
-        return False
-    return bool(s.shape[:2] == mask.shape == a.shape[:2] and bias.shape[-1] == heads.num_heads)
-
-
-def _check_diffusion(layer: Any) -> None:
-    heads = layer.pair_bias_attn
-    diffusion.check(_diffusion_block_of(layer), heads.num_heads)
-    settings.expect(heads, head_dim=len(heads.proj_q.weight) / heads.num_heads)
-
-
-def _diffusion_example(layer: Any, draw: Draw) -> dict[str, Any]:
-    a, s = (t.flatten(0, 1) for t in diffusion.example(draw, *layer.adaln.s_scale.weight.shape))
-    bias, mask = draw.pair(layer.pair_bias_attn.num_heads), draw.mask(*a.shape[:2])
-    return {"a": a, "s": s, "bias": bias, "mask": mask, "multiplicity": diffusion.SAMPLES}
-
-
 def _outer_product_mean(layer: Any, m: Tensor, mask: Tensor) -> Tensor:
     y = layer.norm(m)
     left, right = layer.proj_a(y), layer.proj_b(y)
@@ -263,23 +212,11 @@ def pair_layers(layers: str, multiplications: str) -> tuple[Replacement, ...]:
     )
 
 
-def diffusion_block(module: str) -> Replacement:
-    return Replacement(
-        module,
-        ("DiffusionTransformerLayer",),
-        _diffusion_block,
-        _diffusion_example,
-        _fits_diffusion,
-        _check_diffusion,
-        called=("pair_bias_attn.proj_z", "post_lnorm"),
-        is_block=True,
-        has_gradients=False,
-    )
-
-
 def sampling(module: str) -> tuple[roles.Role, ...]:
     return (
         roles.Sampler(module, "AtomDiffusion", "sample", steps="num_sampling_steps"),
+        roles.OneLevel(module, "AtomDiffusion", "preconditioned_network_forward"),
+        roles.OncePerLevel(module, "AtomDiffusion", "c_noise"),
         roles.Denoiser(module, "DiffusionModule", changing=("r_noisy", "times")),
     )
 
@@ -297,7 +234,7 @@ ADAPTER = Adapter(
             called=(*(f"proj_{letter}" for letter in "qkvgo"), "proj_z.1", "proj_z.2"),
             around=_attend_around,
         ),
-        diffusion_block("boltz.model.modules.transformersv2"),
+        boltz_denoiser.replacement("boltz.model.modules.diffusionv2"),
         Replacement(
             "boltz.model.layers.outer_product_mean",
             ("OuterProductMean",),

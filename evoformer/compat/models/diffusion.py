@@ -1,4 +1,4 @@
-"""A block of a model's token transformer as one call of ours, for prediction in float32."""
+"""A model's diffusion transformer as one call of ours, for prediction from a float32 stream."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,94 +7,131 @@ import torch
 from torch import Tensor
 
 from evoformer._ops import passes
-from evoformer._ops.diffusion_block import OP
+from evoformer._ops.diffusion_transformer import OP, WEIGHTS, abi
 from evoformer._torch import arguments, dispatch, precision, programs, routing
-from evoformer.compat.models import settings
+from evoformer.compat.models import fused, settings
 from evoformer.compat.models.replacement import BATCH, Draw, PastLimits, Unserved
 from evoformer.compat.replay.recorder import as_one_step
 
-Weights = Sequence[Tensor | None]
+Options = tuple[float, int, bool, bool]
 SAMPLES = 3  # in an example
+WINDOW = abi.WINDOW
+
+# By the op's name for each, the layers' tensors, or None where they have none.
+_Weights = dict[str, list[Tensor] | None]
+# The axes that follow the batch's and the samples'.
+_RANKS = {"pair": 3, "mask": 2, "keys": 2, "update_mask": 1}
 
 
-class Conditioned(NamedTuple):
-    """The layers through which the condition reaches one half of a block."""
+class Stack(NamedTuple):
+    layers: list[dict[str, Any]]  # each has its norms and linears by the op's names
+    heads: int
+    is_chained: bool = False
+    is_fast: bool = False
 
-    x_norm: Any
-    norm: Any
-    scale: Any
-    shift: Any
-    output: Any
+    def weights(self) -> _Weights:
+        found: _Weights = {}
+        for name, _, kind in (weight.rpartition("_") for weight in WEIGHTS):
+            tensors = [getattr(layer.get(name), kind, None) for layer in self.layers]
+            found[f"{name}_{kind}"] = None if tensors[0] is None else tensors  # type: ignore[assignment]
+        return found
 
-
-class Block(NamedTuple):
-    attention: Conditioned
-    transition: Conditioned
-    linears: dict[str, Any]  # by the op's names
-
-    def layers(self) -> dict[str, Any]:
-        halves = {"attention": self.attention, "transition": self.transition}
-        return self.linears | {
-            f"{half}_{name}": layer
-            for half, layers in halves.items()
-            for name, layer in zip(Conditioned._fields, layers)  # noqa: B905 (Dynamo takes no `strict`)
-        }
-
-    def weights(self) -> Weights:
-        layers = self.layers()
-        places = (name.rpartition("_") for name in OP.constants)
-        return [getattr(layers[name], kind) if name in layers else None for name, _, kind in places]
+    def options(self, x: Tensor) -> Options:
+        is_fast = self.is_fast or precision.autocast_dtype(x) is not None
+        return self.layers[0]["attention_norm"].eps, self.heads, self.is_chained, is_fast
 
 
-def check(block: Block, heads: int) -> None:
-    norms = [norm for half in block[:2] for norm in half[:2]]
+def conditioned(name: str, x_norm: Any, norm: Any, scale: Any, shift: Any) -> dict[str, Any]:
+    parts = {"x_norm": x_norm, "norm": norm, "scale": scale, "shift": shift}
+    return {f"{name}_{part}": layer for part, layer in parts.items()}
+
+
+def after_norm(norm: Any, linear: Any) -> Any:
+    """The pair's projection with the gain of any norm before it. The softmax cancels its offset."""
+    return linear if norm is None else fused.Linear(linear.weight * norm.weight, linear.bias)
+
+
+def standardised(pair: Tensor, norm: Any) -> Tensor:
+    """Once, where it has been expanded for the samples."""
+    pair = pair[(*(slice(None if step else 1) for step in pair.stride()[:-3]), ...)]
+    return torch.nn.functional.layer_norm(pair.float(), pair.shape[-1:], eps=norm.eps)
+
+
+def check(stack: Stack, has_windows: bool) -> None:
+    if not stack.layers:
+        raise Unserved("it has no layers")
+    norms = [part for layer in stack.layers for name, part in layer.items() if "_norm" in name]
     settings.expect_norms(*norms)
-    for name, layer in block.layers().items():
-        for kind in "weight", "bias":
-            if getattr(layer, kind) is not None and f"{name}_{kind}" not in OP.constants:
-                raise Unserved(f"its {name} has a {kind}, where we take none")
-    weights = [w if w is None else torch.empty_like(w, device="meta") for w in block.weights()]
-    channels, condition = block.attention.scale.weight.shape
-    shapes = (1, 1, 1, channels), (1, 1, 1, condition), (1, heads, 1, 1)
-    streams = [torch.empty(shape, dtype=torch.float32, device="meta") for shape in shapes]
+    shapes = [
+        {
+            f"{name}_{kind}": tensor.shape
+            for name, part in layer.items()
+            for kind in ("weight", "bias")
+            if (tensor := getattr(part, kind)) is not None
+        }
+        for layer in stack.layers
+    ]
+    if any(others != shapes[0] for others in shapes):
+        raise Unserved("its layers differ")
+    if strange := sorted(shapes[0].keys() - WEIGHTS.keys()):
+        raise Unserved(f"it has a {strange[0]}, where we take none")
+
+    (channels, condition), depth = shapes[0]["attention_scale_weight"], len(shapes)
+    pair = shapes[0]["pair_weight"][1] if "pair_weight" in shapes[0] else depth * stack.heads
+    sizes = {name: (depth, *shape) for name, shape in shapes[0].items()}
+    sizes |= {"x": (1, 1, 1, channels), "pair": (1, 1, 1, pair)}
+    sizes["atom_condition" if has_windows else "condition"] = 1, 1, 1, condition
+    given = {name: torch.empty(s, dtype=torch.float32, device="meta") for name, s in sizes.items()}
+    if has_windows:
+        given["keys"] = torch.empty(1, 1, 1, dtype=torch.int32, device="meta")
     try:
-        arguments.check(OP, [*streams, None, None, *weights], (norms[0].eps,))
+        arguments.check(OP, list(map(given.get, OP.inputs)), stack.options(given["x"]))
     except (TypeError, ValueError) as refusal:
         raise PastLimits(str(refusal).partition(". ")[0].rstrip("."), False) from None
 
 
-def fits(block: Any, x: Tensor, condition: object, *others: object) -> bool:
+def fits(stack: Any, x: Tensor, *others: object) -> bool:
     """Training keeps the model's own code, around our attention."""
-    if block.training or torch.is_grad_enabled() or x.dim() < 2 or condition is None:
+    if stack.training or torch.is_grad_enabled() or x.dim() < 2 or x.dtype != torch.float32:
         return False
-    given = (tensor for tensor in (x, condition, *others) if tensor is not None)
-    is_float32 = all(isinstance(t, Tensor) and t.dtype == torch.float32 for t in given)
-    return is_float32 and precision.product_dtype(x) == torch.float32
+    is_float32 = next(stack.parameters()).dtype == torch.float32
+    return is_float32 and all(isinstance(t, Tensor) and t.dtype != torch.float64 for t in others)
 
 
 def run(
-    block: Block,
-    x: Tensor,
-    condition: Tensor,
-    bias: Tensor,
-    mask: Tensor | None = None,
-    update_mask: Tensor | None = None,
+    stack: Stack, x: Tensor, condition: Tensor, pair: Tensor, **others: Tensor | None
 ) -> Tensor:
-    """The others broadcast to x's leading axes, of which the last may be the samples'."""
-    *leading, tokens, channels = x.shape
-    is_shared = len(leading) > 0 and (bias.dim() == 3 or bias.shape[-4] == 1)
-    samples = leading[-1] if is_shared else 1
+    """Each broadcasts to x's leading axes, of which the last may be the samples'.
 
-    def by_sample(tensor: Tensor, *last: int) -> Tensor:
+    The others are the op's `mask`, `keys` and `update_mask`.
+    """
+    *leading, _, _ = x.shape
+    given = {name: t for name, t in {"pair": pair, **others}.items() if t is not None}
+    is_shared = all(t.dim() == _RANKS[n] or t.shape[-1 - _RANKS[n]] == 1 for n, t in given.items())
+    samples = leading[-1] if leading and is_shared else 1
+
+    def by_sample(tensor: Tensor, rank: int) -> Tensor:
+        last = tensor.shape[tensor.dim() - rank :]
         return tensor.expand(*leading, *last).reshape(-1, samples, *last)
 
-    # Once, where a replay computes it: the kernels would gather a strided bias on every step.
-    bias = by_sample(bias.contiguous(), *bias.shape[-3:])[:, 0]
-    streams = [by_sample(x, tokens, channels), by_sample(condition, tokens, condition.shape[-1])]
-    masks = [None if m is None else by_sample(m, tokens) for m in (mask, update_mask)]
-    weights, options = block.weights(), (block.attention.norm.eps,)
-    out: Tensor = _predict([*streams, bias, *masks, *weights], _prepare(weights, options), options)
-    return out.view(x.shape)
+    inputs = {name: by_sample(tensor, _RANKS[name])[:, 0] for name, tensor in given.items()}
+    inputs |= {name: inputs[name].float() for name in ("mask", "update_mask") if name in inputs}
+    inputs["x"] = by_sample(x, 2)
+    inputs["atom_condition" if "keys" in inputs else "condition"] = by_sample(condition.float(), 2)
+    weights, options = stack.weights(), stack.options(x)
+    # Neither pass has all the inputs. The layers are alike, so the first stands for the stack.
+    alike = {n: w and w[0].expand(len(w), *w[0].shape) for n, w in weights.items()} | inputs
+    arguments.check(OP, [alike.get(name) for name in OP.inputs], options)
+
+    constants = {name: inputs[name] for name in OP.constants if name in inputs}
+    changing = [inputs.get(name) for name in OP.inputs if name not in OP.constants]
+    if (prepared := _prepare(constants, weights, options)) is not None:
+        out = _predict(changing, prepared, options)
+    else:
+        inputs |= _stacked(weights)
+        out = dispatch.call(OP, [inputs.get(name) for name in OP.inputs], options)
+    result: Tensor = out.view(x.shape)
+    return result
 
 
 def example(draw: Draw, channels: int, condition: int) -> tuple[Tensor, Tensor]:
@@ -102,17 +139,20 @@ def example(draw: Draw, channels: int, condition: int) -> tuple[Tensor, Tensor]:
     return draw.tokens(*shape, channels), draw.tokens(*shape, condition)
 
 
+def _stacked(weights: _Weights) -> dict[str, Tensor]:
+    return {name: torch.stack(layers) for name, layers in weights.items() if layers}
+
+
 @as_one_step
-def _prepare(weights: Weights, options: tuple[float]) -> list[Tensor] | None:
-    """Apart, so that a replay does it once. A tracer records the op whole."""
-    if routing.choose(OP.function, *weights) != routing.BARE:
+def _prepare(constants: dict[str, Tensor], weights: _Weights, options: Options) -> Any:
+    """Apart, so that a replay does it once. None under a tracer, which records the op whole."""
+    if routing.choose(OP.function, *constants.values()) != routing.BARE:
         return None
-    return programs.run(OP, passes.PREPARING, weights, options, precision.allows_tf32())
+    tensors = list(map((constants | _stacked(weights)).get, OP.constants))
+    return programs.run(OP, passes.PREPARING, tensors, options, precision.allows_tf32())
 
 
 @as_one_step
-def _predict(inputs: Weights, prepared: list[Tensor] | None, options: tuple[float]) -> Any:
-    if prepared is None or routing.choose(OP.function, *inputs) != routing.BARE:
-        return dispatch.call(OP, inputs, options)
-    tensors, allows_tf32 = [*inputs, *prepared], precision.allows_tf32()
+def _predict(changing: Sequence[Tensor | None], prepared: list[Tensor], options: Options) -> Any:
+    tensors, allows_tf32 = [*changing, *prepared], precision.allows_tf32()
     return programs.run(OP, passes.PREPARED, tensors, options, allows_tf32, OP.function)[0]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from evoformer import _usage
 from evoformer._torch import precision, routing
 from evoformer.compat import MARK, OUR_PREFIX, say_once
-from evoformer.compat.models import probe, reach, structure, tracing, verdict
+from evoformer.compat.models import fast, probe, reach, structure, tracing, verdict
 from evoformer.compat.models.probe import Setting
 from evoformer.compat.models.replacement import Replacement
 from evoformer.compat.models.verdict import Refusal, Verdict
@@ -28,7 +28,7 @@ IGNORED = frozenset(
         *("use_deepspeed_evo_attention", "use_memory_efficient_kernel"),
         *("use_lma", "lma_q_chunk_size", "lma_kv_chunk_size"),
         *("chunk_size", "chunk_size_tri_attn", "ckpt_chunk_size"),
-        *("_attn_chunk_size", "_inplace_chunk_size"),
+        *("_attn_chunk_size", "_inplace_chunk_size", "_inference_cache"),
     }
 )
 _REQUIRED = inspect.Parameter.empty
@@ -156,6 +156,8 @@ class Guard:
             if forward is None or finding.verdict.needs_probe or stranger or not is_clear:
                 setting = self._setting(first, arguments) if is_clear else ()
                 forward = self._choose(layer, finding, stranger, setting)
+        if forward is not None and fast.is_chosen(layer):
+            forward = functools.partial(fast.lowered, forward)
         return None if forward is None else (forward, first, arguments)
 
     def _fits(self, layer: nn.Module, first: Any, arguments: dict[str, Any]) -> bool:

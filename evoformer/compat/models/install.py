@@ -10,8 +10,8 @@ from types import ModuleType
 from torch import nn
 
 from evoformer import _usage
-from evoformer.compat import MARK, TORCH_MODELS, model_of
-from evoformer.compat.models import alignment, reach
+from evoformer.compat import MARK, PRECISIONS, TORCH_MODELS, model_of
+from evoformer.compat.models import alignment, fast, reach
 from evoformer.compat.models.guard import Guard
 from evoformer.compat.models.probe import Setting
 from evoformer.compat.models.replacement import Adapter
@@ -36,13 +36,20 @@ class Accelerated:
         return "\n".join(lines)
 
 
-def accelerate(model: nn.Module) -> Accelerated:
+def accelerate(model: nn.Module, precision: str | None = None) -> Accelerated:
     """Gives this model's pair layers evoformer's forward. Its parameters are not touched.
 
     A layer is left alone unless its code and state are those of a version that evoformer knows.
+
+    Args:
+        precision: "model" keeps the model's own, and "fast" predicts with 16-bit operands. By
+            default it is EVOFORMER_PRECISION's, or else "model".
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
+    if precision not in (None, *PRECISIONS):
+        raise ValueError(f"precision is {precision!r}. Pass 'model' or 'fast', or leave it out.")
+    fast.note(precision)
     replaced, left = [], {}
     for package in {type(layer).__module__.partition(".")[0] for layer in model.modules()}:
         for name, module in list(sys.modules.items()):
@@ -51,11 +58,11 @@ def accelerate(model: nn.Module) -> Accelerated:
     owners = tuple(owner for owner, _ in _cast)
     for name, layer in model.named_modules():
         if isinstance(layer, owners):
-            vars(layer)[MARK] = True
+            vars(layer)[MARK] = precision or True
         guard = guard_of(layer)
         if guard is None:
             continue
-        vars(layer)[MARK] = True
+        vars(layer)[MARK] = precision or True
         if not guard.replacement.is_announced:
             continue
         if refusal := guard.refusal(layer, Setting()):
@@ -69,6 +76,7 @@ def accelerate(model: nn.Module) -> Accelerated:
 
 def replace_for_all(module: ModuleType) -> None:
     """For a module that has just been imported."""
+    fast.note(None)
     for guard in _guards_in(module):
         guard.is_for_all = True
     roles.for_all.update(_give_roles(module))

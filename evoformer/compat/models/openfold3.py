@@ -1,11 +1,13 @@
 """OpenFold3."""
 
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from evoformer.compat.models import diffusion, fused, lineage, settings
+from evoformer.compat.models import diffusion, fast, fused, lineage, settings
+from evoformer.compat.models.diffusion import WINDOW
 from evoformer.compat.models.replacement import BATCH, Adapter, Draw, Replacement
 from evoformer.compat.replay import roles
 
@@ -67,22 +69,32 @@ def _block(
     )
 
 
-def _diffusion_block_of(block: Any) -> diffusion.Block:
-    def conditioned(norm: Any, output: Any) -> diffusion.Conditioned:
-        scale, shift = norm.linear_g, norm.linear_s
-        return diffusion.Conditioned(norm.layer_norm_a, norm.layer_norm_s, scale, shift, output)
+def _stack_of(transformer: Any) -> diffusion.Stack:
+    def conditioned(name: str, norm: Any) -> dict[str, Any]:
+        parts = norm.layer_norm_a, norm.layer_norm_s, norm.linear_g, norm.linear_s
+        return diffusion.conditioned(name, *parts)
 
-    first, second = block.attention_pair_bias, block.conditioned_transition
-    linears = {"swish": second.swiglu.linear_a, "up": second.swiglu.linear_b}
-    return diffusion.Block(
-        conditioned(first.layer_norm_a, first.linear_ada_out),
-        conditioned(second.layer_norm, second.linear_g),
-        lineage.projections_of(first.mha) | linears | {"down": second.linear_out},
-    )
+    def layer_of(block: Any) -> dict[str, Any]:
+        first, second = block.attention_pair_bias, block.conditioned_transition
+        layer = lineage.projections_of(first.mha) | conditioned("transition", second.layer_norm)
+        if block.use_cross_attention:
+            layer |= conditioned("attention", first.layer_norm_a_q)
+            layer |= conditioned("key", first.layer_norm_a_k)
+        else:
+            layer |= conditioned("attention", first.layer_norm_a)
+        # Later versions have one norm for all the blocks.
+        pair = diffusion.after_norm(first._modules.get("layer_norm_z"), first.linear_z)
+        layer |= {"swish": second.swiglu.linear_a, "up": second.swiglu.linear_b, "pair": pair}
+        layer |= {"attention_output": first.linear_ada_out, "transition_output": second.linear_g}
+        return layer | {"down": second.linear_out}
+
+    heads = transformer.blocks[0].attention_pair_bias.mha.no_heads
+    layers = [layer_of(block) for block in transformer.blocks]
+    return diffusion.Stack(layers, heads, is_fast=fast.is_chosen(transformer))
 
 
-def _diffusion_block(
-    block: Any,
+def _transformer(
+    transformer: Any,
     a: Tensor,
     s: Tensor,
     z: Tensor,
@@ -90,32 +102,51 @@ def _diffusion_block(
     use_high_precision_attention: bool = False,  # which is float32
     _mask_trans: bool = True,
 ) -> Tensor:
-    layer = block.attention_pair_bias
-    if "layer_norm_z" in layer._modules:  # later versions have one for all blocks
-        z = layer.layer_norm_z(z)
-    bias, keys = layer.linear_z(z).movedim(-1, -3), None if mask is None else (mask - 1) * layer.inf
+    """Atoms that are padding get other values than the model's, which its callers then zero."""
+    block, layer = transformer.blocks[0], transformer.blocks[0].attention_pair_bias
+    if "layer_norm_z" in transformer._modules:
+        z = transformer.layer_norm_z(z)
+    if "layer_norm_z" in layer._modules:
+        z = diffusion.standardised(z, layer.layer_norm_z)
+    keep, keys = None if mask is None else mask.unsqueeze(-2), None
+    if block.use_cross_attention:
+        real = a.new_ones(a.shape[-2]) if mask is None else mask
+        numbers = torch.arange(1, a.shape[-2] + 1, device=a.device, dtype=torch.float32)
+        in_windows = sys.modules[type(layer).__module__].convert_single_rep_to_blocks
+        _, keys, pairs = in_windows(
+            numbers.expand(real.shape)[..., None], WINDOW, layer.n_key, real
+        )
+        keys, keep, z = keys[..., 0].int() - 1, pairs.amax(-2), z.flatten(-4, -3)
     return diffusion.run(
-        _diffusion_block_of(block), a, s, bias, keys, mask if _mask_trans else None
-    )
+        _stack_of(transformer), a, s, z.float(), keys=keys,
+        mask=None if keep is None else (keep - 1) * layer.inf,
+        update_mask=mask if _mask_trans else None,
+    )  # fmt: skip
 
 
-def _fits_diffusion(block: Any, a: Tensor, s: Tensor, z: Tensor, **rest: Any) -> bool:
-    """Not the atoms' windows."""
-    return not block.use_cross_attention and diffusion.fits(block, a, s, z, rest.get("mask"))
+def _check_transformer(transformer: Any) -> None:
+    stack, first = _stack_of(transformer), transformer.blocks[0]
+    diffusion.check(stack, first.use_cross_attention)
+    for block in transformer.blocks:
+        layer, like = block.attention_pair_bias, first.attention_pair_bias
+        width = len(layer.mha.linear_q.weight) / stack.heads
+        settings.expect(layer.mha, no_heads=stack.heads, c_hidden=width)
+        settings.expect(layer, inf=like.inf)
+        if block.use_cross_attention:
+            settings.expect(layer, n_query=WINDOW, n_key=like.n_key)
+        if "layer_norm_z" in layer._modules:
+            settings.expect_norms(like.layer_norm_z, layer.layer_norm_z)
 
 
-def _check_diffusion(block: Any) -> None:
-    heads = block.attention_pair_bias.mha
-    diffusion.check(_diffusion_block_of(block), heads.no_heads)
-    count = len(block.attention_pair_bias.linear_z.weight)
-    settings.expect(heads, no_heads=count, c_hidden=len(heads.linear_q.weight) / count)
-
-
-def _diffusion_example(block: Any, draw: Draw) -> dict[str, Any]:
-    layer = block.attention_pair_bias
+def _transformer_example(transformer: Any, draw: Draw) -> dict[str, Any]:
+    block, layer = transformer.blocks[0], transformer.blocks[0].attention_pair_bias
     a, s = diffusion.example(draw, layer.c_q, layer.c_s)
-    mask = draw.mask(BATCH, draw.length)[:, None]
-    return {"a": a, "s": s[:, :1], "z": draw.pair(layer.c_z)[:, None], "mask": mask}
+    if block.use_cross_attention:
+        z = draw.tokens(BATCH, -(-draw.length // WINDOW), WINDOW, layer.n_key, layer.c_z)
+        mask = torch.ones(BATCH, draw.length, device="cpu")
+    else:
+        s, z, mask = s[:, :1], draw.pair(layer.c_z), draw.mask(BATCH, draw.length)
+    return {"a": a, "s": s, "z": z[:, None], "mask": mask[:, None]}
 
 
 ADAPTER = Adapter(
@@ -138,12 +169,12 @@ ADAPTER = Adapter(
         ),
         Replacement(
             f"{_MODEL}.layers.diffusion_transformer",
-            ("DiffusionTransformerBlock",),
-            _diffusion_block,
-            _diffusion_example,
-            _fits_diffusion,
-            _check_diffusion,
-            called=("attention_pair_bias.layer_norm_z", "attention_pair_bias.linear_z"),
+            ("DiffusionTransformer",),
+            _transformer,
+            _transformer_example,
+            lambda transformer, a, s, z, **_: diffusion.fits(transformer, a, s, z),
+            _check_transformer,
+            called=("layer_norm_z",),
             is_block=True,
             has_gradients=False,
         ),

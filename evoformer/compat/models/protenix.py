@@ -8,13 +8,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from evoformer._torch import precision, routing
-from evoformer.compat.models import diffusion, fused, lineage, settings
+from evoformer.compat.models import diffusion, fast, fused, lineage, settings
+from evoformer.compat.models.diffusion import WINDOW
 from evoformer.compat.models.replacement import BATCH, Adapter, Draw, Replacement
 from evoformer.compat.replay import roles
 
 _MODULES = "protenix.model.modules"
 _TRIANGULAR = "protenix.model.triangular"
 _BEFORE_1 = "protenix.openfold_local.model"  # where those layers were before version 1
+_ABSENT_KEY = -1e10
 
 
 def _transition_of(layer: Any) -> fused.Fused:
@@ -107,23 +109,28 @@ def _attention_example(layer: Any, draw: Draw) -> dict[str, Any]:
     return {"q_x": draw.single(layer.c_q), "kv_x": draw.single(layer.c_k), "attn_bias": bias}
 
 
-def _diffusion_block_of(block: Any) -> diffusion.Block:
-    def conditioned(norm: Any, output: Any) -> diffusion.Conditioned:
-        scale, shift = norm.linear_s, norm.linear_nobias_s
-        return diffusion.Conditioned(norm.layernorm_a, norm.layernorm_s, scale, shift, output)
+def _stack_of(transformer: Any) -> diffusion.Stack:
+    def conditioned(name: str, norm: Any) -> dict[str, Any]:
+        parts = norm.layernorm_a, norm.layernorm_s, norm.linear_s, norm.linear_nobias_s
+        return diffusion.conditioned(name, *parts)
 
-    first, second = block.attention_pair_bias, block.conditioned_transition_block
-    linears = lineage.projections_of(first.attention)
-    linears |= {"swish": second.linear_nobias_a1, "up": second.linear_nobias_a2}
-    return diffusion.Block(
-        conditioned(first.layernorm_a, first.linear_a_last),
-        conditioned(second.adaln, second.linear_s),
-        linears | {"down": second.linear_nobias_b},
-    )
+    def layer_of(block: Any) -> dict[str, Any]:
+        first, second = block.attention_pair_bias, block.conditioned_transition_block
+        layer = lineage.projections_of(first.attention) | conditioned("transition", second.adaln)
+        layer |= conditioned("attention", first.layernorm_a)
+        layer |= conditioned("key", first.layernorm_kv) if first.cross_attention_mode else {}
+        layer |= {"pair": diffusion.after_norm(first.layernorm_z, first.linear_nobias_z)}
+        layer |= {"attention_output": first.linear_a_last, "transition_output": second.linear_s}
+        layer |= {"swish": second.linear_nobias_a1, "up": second.linear_nobias_a2}
+        return layer | {"down": second.linear_nobias_b}
+
+    heads = transformer.blocks[0].attention_pair_bias.attention.num_heads
+    layers = [layer_of(block) for block in transformer.blocks]
+    return diffusion.Stack(layers, heads, is_chained=True, is_fast=fast.is_chosen(transformer))
 
 
-def _diffusion_block(
-    block: Any,
+def _transformer(
+    transformer: Any,
     a: Tensor,
     s: Tensor,
     z: Tensor,
@@ -131,34 +138,49 @@ def _diffusion_block(
     n_keys: int | None = None,
     inplace_safe: bool = False,  # it never overwrites its arguments
     enable_efficient_fusion: bool = False,
-) -> tuple[Tensor, Tensor, Tensor]:
-    layer = block.attention_pair_bias
-    if enable_efficient_fusion:  # z has been standardised, and has its channels first
-        weight = layer.linear_nobias_z.weight * layer.layernorm_z.weight
-        bias = torch.einsum("hc,...cij->...hij", weight, z)
-    else:
-        bias = layer.linear_nobias_z(layer.layernorm_z(z)).movedim(-1, -3)
-    return diffusion.run(_diffusion_block_of(block), a, s, bias), s, z
+) -> Tensor:
+    stack, norm = _stack_of(transformer), transformer.blocks[0].attention_pair_bias.layernorm_z
+    if not (n_queries and n_keys):
+        # With that fusion, z has been standardised, and has its channels first.
+        z = z.movedim(-3, -1) if enable_efficient_fusion else diffusion.standardised(z, norm)
+        return diffusion.run(stack, a, s, z.float())
+    atoms, places = a.shape[-2], partial(torch.arange, device=a.device, dtype=torch.int32)
+    keys = places(0, atoms, WINDOW)[:, None] + places(n_keys) - (n_keys - WINDOW) // 2
+    mask = ((keys < 0) | (keys >= atoms)) * _ABSENT_KEY
+    pair = diffusion.standardised(z, norm).flatten(-4, -3)
+    return diffusion.run(stack, a, s, pair, keys=keys, mask=mask)
 
 
-def _fits_diffusion(block: Any, a: Tensor, s: Tensor, z: Tensor, **rest: Any) -> bool:
-    """Not the atoms' windows."""
-    if (rest.get("n_queries") and rest.get("n_keys")) or not diffusion.fits(block, a, s, z):
+def _fits_transformer(transformer: Any, a: Tensor, s: Tensor, z: Tensor, **rest: Any) -> bool:
+    """Atoms, and they alone, have a norm for their keys."""
+    has_windows = bool(rest.get("n_queries") and rest.get("n_keys"))
+    if has_windows != transformer.blocks[0].attention_pair_bias.cross_attention_mode:
         return False
-    return z.dim() == a.dim() + 1 and not block.attention_pair_bias.cross_attention_mode
+    if has_windows and (
+        rest["n_queries"] != WINDOW or rest["n_keys"] < WINDOW or rest["n_keys"] % 2
+    ):
+        return False
+    return diffusion.fits(transformer, a, s, z) and z.dim() == a.dim() + 1 + has_windows
 
 
-def _check_diffusion(block: Any) -> None:
-    layer, heads = block.attention_pair_bias, block.attention_pair_bias.attention
-    settings.expect(layer, has_s=True)
-    diffusion.check(_diffusion_block_of(block), heads.num_heads)
-    count = len(layer.linear_nobias_z.weight)
-    settings.expect(heads, num_heads=count, c_hidden=len(heads.linear_q.weight) / count)
+def _check_transformer(transformer: Any) -> None:
+    stack, like = _stack_of(transformer), transformer.blocks[0].attention_pair_bias
+    diffusion.check(stack, like.cross_attention_mode)
+    for layer in (block.attention_pair_bias for block in transformer.blocks):
+        settings.expect(layer, has_s=True)
+        settings.expect_norms(like.layernorm_z, layer.layernorm_z)
+        settings.expect(
+            layer.attention, num_heads=stack.heads, local_attention_method="local_cross_attention",
+            c_hidden=len(layer.attention.linear_q.weight) / stack.heads,
+        )  # fmt: skip
 
 
-def _diffusion_example(block: Any, draw: Draw) -> dict[str, Any]:
-    a, s = diffusion.example(draw, block.c_a, block.c_s)
-    return {"a": a[:, 0], "s": s[:, 0], "z": draw.pair(block.c_z)}
+def _transformer_example(transformer: Any, draw: Draw) -> dict[str, Any]:
+    a, s = diffusion.example(draw, transformer.c_a, transformer.c_s)
+    if not transformer.blocks[0].attention_pair_bias.cross_attention_mode:
+        return {"a": a[:, 0], "s": s[:, 0], "z": draw.pair(transformer.c_z)}
+    z = draw.tokens(BATCH, -(-draw.length // WINDOW), WINDOW, 2 * WINDOW, transformer.c_z)
+    return {"a": a[:, 0], "s": s[:, 0], "z": z, "n_queries": WINDOW, "n_keys": 2 * WINDOW}
 
 
 ADAPTER = Adapter(
@@ -187,12 +209,11 @@ ADAPTER = Adapter(
         ),
         Replacement(
             f"{_MODULES}.transformer",
-            ("DiffusionTransformerBlock",),
-            _diffusion_block,
-            _diffusion_example,
-            _fits_diffusion,
-            _check_diffusion,
-            called=("attention_pair_bias.layernorm_z", "attention_pair_bias.linear_nobias_z"),
+            ("DiffusionTransformer",),
+            _transformer,
+            _transformer_example,
+            _fits_transformer,
+            _check_transformer,
             is_block=True,
             has_gradients=False,
         ),
@@ -214,6 +235,7 @@ ADAPTER = Adapter(
         roles.TemplateLoop(f"{_MODULES}.pairformer", "TemplateEmbedder"),
         roles.Template(f"{_MODULES}.pairformer", "PairformerStack"),
         roles.Sampler("protenix.model.protenix", "Protenix", "sample_diffusion", "noise_schedule"),
+        roles.OncePerLevel(f"{_MODULES}.diffusion", "DiffusionConditioning", axis=-3),
         roles.Denoiser(
             f"{_MODULES}.diffusion", "DiffusionModule", changing=("x_noisy", "t_hat_noise_level")
         ),

@@ -48,11 +48,14 @@ def parts_of(
         holds |= {n: _child(prefix + n, child, called) for n, child in module._modules.items()}
         holds |= dict.fromkeys(_hidden_members(module), "hidden member")
         holds |= {name: CALLED for name in holds if prefix + name in called}
+        children = [(n, c) for n, c in module._modules.items() if c is not None]
+        children = [(name, child) for name, child in children if holds[name] != CALLED]
+        if _is_stack(module):
+            holds = {n: kind for n, kind in holds.items() if n not in module._modules}
         is_intercepted = "forward" in state or any(map(state.get, HOOKS))
         yield Part(path, module, reach.read(type(module), forward, sources), holds, is_intercepted)
-        for name, child in module._modules.items():
-            if child is not None and holds[name] != CALLED:
-                yield from visit(prefix + name, child, _forward_of(type(child), Watch()))
+        for name, child in children:
+            yield from visit(prefix + name, child, _forward_of(type(child), Watch()))
 
     return list(visit("", layer, forward))
 
@@ -187,8 +190,16 @@ def _child(path: str, child: nn.Module | None, called: Collection[str]) -> str:
         return CALLED
     if child is None or type(child) not in _CONTAINERS:
         return type(child).__name__
+    if _is_stack(child):
+        return f"a stack of {type(next(iter(child._modules.values()))).__name__}"
     inner = (_child(f"{path}.{name}", item, called) for name, item in child._modules.items())
     return f"{type(child).__name__}({', '.join(inner)})"
+
+
+def _is_stack(module: nn.Module) -> bool:
+    """A list of one kind of a model's layers, whose length is a setting like any other."""
+    kinds = set(map(type, module._modules.values())) if type(module) is nn.ModuleList else set()
+    return len(kinds) == 1 and not kinds.pop().__module__.startswith(("torch.", "builtins"))
 
 
 def _is_einops(module: object) -> bool:

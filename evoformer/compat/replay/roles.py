@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from evoformer._torch import routing
 from evoformer.compat import MARK, collector
@@ -107,6 +108,40 @@ def _sampling(current: prediction.Prediction, steps: object) -> Iterator[None]:
         current.end_sampling()
     for duty in duties.values():
         duty()
+
+
+class OneLevel(_Method):
+    """Its method takes the samples' coordinates, and then a noise level that may be a float."""
+
+    def _run(
+        self, own: Any, holder: Any, positional: tuple[Any, ...], named: dict[str, Any]
+    ) -> Any:
+        if len(positional) >= 2 and type(positional[1]) is float:
+            x, level, *rest = positional
+            positional = x, torch.full((1,), level, device=x.device).expand(len(x)), *rest
+        return own(holder, *positional, **named)
+
+
+@dataclass(frozen=True)
+class OncePerLevel(_Method):
+    """Its method takes each sample's noise level first, and nothing else that is a sample's own.
+
+    Where those are one value in memory, its first result is too, as a transformer then sees.
+    """
+
+    axis: int = -1  # the samples', in that result
+
+    def _run(
+        self, own: Any, holder: Any, positional: tuple[Any, ...], named: dict[str, Any]
+    ) -> Any:
+        levels = positional[0] if positional else None
+        if not (isinstance(levels, Tensor) and levels.dim() and levels.stride(-1) == 0):
+            return own(holder, *positional, **named)
+        results = own(holder, levels[..., :1], *positional[1:], **named)
+        first, *others = results if isinstance(results, tuple) else (results,)
+        shape = list(first.shape)
+        shape[self.axis] = levels.shape[-1]
+        return (first.expand(shape), *others) if others else first.expand(shape)
 
 
 class TemplateLoop(_Method):

@@ -47,6 +47,7 @@ struct Problem {
   int64_t a_batch, b_batch, result_batch;
   int32_t type, result_type;  // the second is the first, or float32
   int32_t flags;
+  int32_t halvings;  // of the sums, before they are rounded or added to the result
 };
 
 EVO_OPERANDS(a, b, result);

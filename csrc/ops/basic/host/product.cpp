@@ -59,7 +59,7 @@ int run(const Plan& p, const Operands& at, const Queue& queue) {
   EVO_TRY(
       check_blas(reinterpret_cast<SetMathMode>(blas->set_math_mode)(handle, mode), p, queue.error));
 
-  const float alpha = 1.0f, beta = p.flags & EVO_ADDS ? 1.0f : 0.0f;
+  const float alpha = 1.0f / (1 << p.halvings), beta = p.flags & EVO_ADDS ? 1.0f : 0.0f;
   const bool transposes_a = p.flags & EVO_A_BY_COLUMNS, transposes_b = p.flags & EVO_B_BY_COLUMNS;
   const int type = data_type(p.type), result_type = data_type(p.result_type);
   const int status =
@@ -82,7 +82,7 @@ const evo_fact kFacts[] = {
     EVO_FIELD(Problem, columns), EVO_FIELD(Problem, terms), EVO_FIELD(Problem, a_pitch),
     EVO_FIELD(Problem, b_pitch), EVO_FIELD(Problem, result_pitch), EVO_FIELD(Problem, a_batch),
     EVO_FIELD(Problem, b_batch), EVO_FIELD(Problem, result_batch), EVO_FIELD(Problem, type),
-    EVO_FIELD(Problem, result_type), EVO_FIELD(Problem, flags),
+    EVO_FIELD(Problem, result_type), EVO_FIELD(Problem, flags), EVO_FIELD(Problem, halvings),
     kOperandsFact,
     EVO_END_OF_FACTS,
 };

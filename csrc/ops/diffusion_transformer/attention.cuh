@@ -1,0 +1,327 @@
+// Gated attention, from one product's sums to the next one's operand. A block takes some queries
+// of one head, over all the tokens or over one window's keys.
+//
+// Keys and values are read in their units, as they lie. The keys' units go into the queries, which
+// each get a scale of their own, and the values' are in the next product's weights.
+#pragma once
+
+#include "device/copy.cuh"
+#include "device/mma/strips.cuh"
+#include "ops/diffusion_transformer/line.cuh"
+
+namespace evo::diffusion {
+
+template <int Width, int Warps, int Rows>
+class Attention {
+ public:
+  __device__ __forceinline__ explicit Attention(const AttentionParams& params) : p(params) {
+    // A query's samples are neighbours, so that they share its bias in L2.
+    const u32 blocks = ceil_div(p.tokens, kQueries), sample = blockIdx.x % p.samples;
+    const u32 block = blockIdx.x / p.samples % blocks, plane = blockIdx.x / p.samples / blocks;
+    const u32 complex = plane / p.heads, head = plane % p.heads;
+    first_line_ = i64{complex * p.samples + sample} * p.tokens;
+    first_query_ = block * kQueries + threadIdx.x / 32 * Rows * kStrip;
+    column_ = head * Width + Mma::lane() % 4 * 2, hidden_ = p.heads * Width;
+    keys_ = static_cast<const T*>(p.keys) + first_line_ * p.keys_pitch + head * Width;
+    indices_ = p.indices ? p.indices + (i64{complex} * blocks + block) * p.key_count : nullptr;
+
+    const int windows = ceil_div(p.tokens, kWindow);
+    const i64 window = i64{head} * windows + min(first_query_ / kWindow, windows - 1);
+    const int tiles = round_up(p.key_count, kPaddedKeys) / kTileKeys;
+    bias_ = static_cast<const Sum*>(p.bias) + complex * p.bias_batch +
+            window * tiles * kTileValues + first_query_ % kWindow * kTileKeys + 8 * Mma::lane();
+  }
+
+  __device__ __forceinline__ void run() {
+    const int stages = ceil_div(p.key_count, kKeys);
+#pragma unroll 1
+    for (int stage = 0; stage < min(kPrefetchedStages, stages); ++stage) prefetch_bias(stage);
+    ptx::wait_for_previous_kernel();
+    ptx::let_next_kernel_start();
+
+    load_keys(0);
+    Bias bias[kTiles];
+#pragma unroll
+    for (int t = 0; t < kTiles; ++t) load_bias(bias[t], t);
+    const Queries queries(stage_queries());
+
+#pragma unroll 1
+    for (int stage = 0; stage < stages; ++stage) {
+      SharedCopy::wait();
+      __syncthreads();
+      if (stage + 1 < stages) load_keys(stage + 1), bias_ += kTiles * kTileValues;
+      if (stage + kPrefetchedStages < stages) prefetch_bias(kPrefetchedStages - 1);
+#pragma unroll
+      for (int t = 0; t < kTiles; ++t) {
+        const T* const keys = shared_keys(stage) + t * kTileKeys * kRow;
+        Fragment<kTileKeys> logits[Rows];
+        find_logits(logits, queries, keys, bias[t]);
+        load_bias(bias[t], t);
+        weigh(logits);
+        add_values(logits, keys + kMatrix);
+      }
+    }
+    finish();
+  }
+
+ private:
+  using T = Either<kIsExact && !kSplits, float, f16>;
+  using Mma = WarpMma<is_same<T, f16> ? Precision::f16 : Precision::f32, T, Width>;
+  static constexpr int kParts = kSplits ? 2 : 1;
+  using Queries = Strips<Mma, Rows * kParts>;
+  using Bias = tokenwise::Raw<Sum, 8>[Rows][2];
+  static_assert(Rows * kParts <= 2, "a warp's two strips are rows or parts");
+
+  static constexpr int kQueries = Warps * Rows * kStrip, kThreads = 32 * Warps;
+  static constexpr int kKeys = stage_keys(kIsExact), kTiles = kKeys / kTileKeys;
+  static constexpr int kRow = kPitch<T, Width>, kMatrix = kKeys * kRow;
+  static constexpr int kPrefetchedStages = 256 / kKeys;
+  // A row's maximum is found again only when a logit passes it by this much.
+  static constexpr float kSlack = kIsExact ? 2.0f : 8.0f;
+
+  // Two stages, each of keys, values, and then their low parts. The queries follow them.
+  static __device__ __forceinline__ T* shared_keys(int stage) {
+    return reinterpret_cast<T*>(ptx::dynamic_shared()) + stage % 2 * 2 * kParts * kMatrix;
+  }
+
+  __device__ __forceinline__ void load_keys(int stage) const {
+    constexpr int kChunk = 16 / sizeof(T), kChunks = Width / kChunk;
+#pragma unroll
+    for (int first = 0; first < kKeys * kChunks; first += kThreads) {
+      const u32 index = first + threadIdx.x;
+      if (first + kThreads > kKeys * kChunks && index >= kKeys * kChunks) break;
+      const int row = index / kChunks, column = index % kChunks * kChunk;
+      int key = stage * kKeys + row;
+      if (kQueries == kWindow && indices_) key = key < p.key_count ? indices_[key] : -1;
+      const bool present = u32(key) < u32(p.tokens);
+      const T* const source = keys_ + (present ? u32(key * p.keys_pitch + column) : 0);
+#pragma unroll
+      for (int m = 0; m < 2 * kParts; ++m) {
+        T* const place = shared_keys(stage) + m * kMatrix + row * kRow + column;
+        SharedCopy::copy(place, source + m * hidden_, present);
+      }
+    }
+  }
+
+  // These count from the stage that bias_ is at.
+  __device__ __forceinline__ void prefetch_bias(int stage) const {
+#pragma unroll
+    for (int i = 0; i < 2 * Rows * kTiles; ++i) {
+      ptx::prefetch_line(bias_of(i / 2 % Rows, i % 2, stage * kTiles + i / 2 / Rows));
+    }
+  }
+
+  __device__ __forceinline__ void load_bias(Bias& bias, int tile) const {
+#pragma unroll
+    for (int i = 0; i < 2 * Rows; ++i) {
+      bias[i / 2][i % 2] = tokenwise::load<Sum, 8>(bias_of(i / 2, i % 2, tile), 0);
+    }
+  }
+
+  __device__ __forceinline__ const Sum* bias_of(int r, int half, int tile) const {
+    return bias_ + tile * kTileValues + (r * kStrip + 8 * half) * kTileKeys;
+  }
+
+  __device__ __forceinline__ int query_of(int r, int half) const {
+    return first_query_ + r * kStrip + 8 * half + Mma::lane() / 4;
+  }
+
+  __device__ __forceinline__ Projection<> projection_of(int r, int half, int column) const {
+    Projection<> projection(p.queries, first_line_ + min(query_of(r, half), p.tokens - 1));
+    projection.sums += column, projection.columns += column;
+    return projection;
+  }
+
+  template <class Element>
+  static __device__ __forceinline__ void store_two(Element* place, float x, float y) {
+    if constexpr (is_same<Element, float>) {
+      *reinterpret_cast<float2*>(place) = make_float2(x, y);
+    } else {
+      *reinterpret_cast<u32*>(place) = Mma::pair(x, y);
+    }
+  }
+
+  // A pair of float16s, and the scaled pair of what they leave over.
+  static __device__ __forceinline__ void split(float x, float y, u32& high, u32& low) {
+    high = Mma::pair(x, y);
+    low = Mma::pair((x - widen_half<f16>(high, false)) * kLowScale,
+                    (y - widen_half<f16>(high, true)) * kLowScale);
+  }
+
+  // Returns the warp's strips in shared memory.
+  __device__ __forceinline__ const T* stage_queries() {
+    T* const strips =
+        shared_keys(0) + 4 * kParts * kMatrix + threadIdx.x / 32 * Rows * kParts * kStrip * kRow;
+#pragma unroll
+    for (int i = 0; i < 2 * Rows; ++i) {
+      const int r = i / 2, half = i % 2;
+      const Projection<> projection = projection_of(r, half, column_);
+      Floats<2> q[Width / 8];
+      float largest = 0.0f;
+#pragma unroll
+      for (int j = 0; j < Width / 8; ++j) {
+        q[j] = projection.template at<2>(8 * j) * read<2>(p.key_units + column_, 8 * j);
+        largest = fmaxf(largest, fmaxf(fabsf(q[j][0]), fabsf(q[j][1])));
+      }
+      const float unit = power_above(quad_max<Mma>(largest)) * (1.0f / kRange);
+      const float factor = inverse_of_power(unit);
+      scales_[r][half] = unit * p.scale_log2;
+      T* const own = strips + (8 * i + Mma::lane() / 4) * kRow + Mma::lane() % 4 * 2;
+#pragma unroll
+      for (int j = 0; j < Width / 8; ++j) {
+        if constexpr (kSplits) {
+          split(q[j][0] * factor, q[j][1] * factor, *reinterpret_cast<u32*>(own + 8 * j),
+                *reinterpret_cast<u32*>(own + kStrip * kRow + 8 * j));
+        } else {
+          store_two(own + 8 * j, q[j][0] * factor, q[j][1] * factor);
+        }
+      }
+      tops_[r][half] = -3e38f, sums_[r][half] = 0.0f;
+    }
+#pragma unroll
+    for (int r = 0; r < Rows * kParts; ++r) clear(out_[r]);
+    __syncwarp();
+    return strips;
+  }
+
+  __device__ __forceinline__ void find_logits(Fragment<kTileKeys> (&logits)[Rows],
+                                              const Queries& queries, const T* keys, Bias& bias) {
+    if constexpr (kSplits) {
+      Fragment<kTileKeys> by_high[2], by_low[1];
+      queries.gemm_nt(by_high, keys);
+      queries.gemm_nt(by_low, keys + 2 * kMatrix);
+#pragma unroll
+      for (int i = 0; i < kTileKeys / 2; ++i) {
+        const float small = by_high[1][i / 4][i % 4] + by_low[0][i / 4][i % 4];
+        logits[0][i / 4][i % 4] = fmaf(small, 1.0f / kLowScale, by_high[0][i / 4][i % 4]);
+      }
+    } else {
+      queries.gemm_nt(logits, keys);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * Rows; ++i) {
+      const int r = i / 2, half = i % 2;
+      const Floats<8> addends = bias[r][half].floats();
+#pragma unroll
+      for (int n = 0; n < 8; ++n) {
+        float& logit = logits[r][n / 2][2 * half + n % 2];
+        logit = fmaf(logit, scales_[r][half], addends[n]);
+      }
+    }
+  }
+
+  // Turns logits into weights.
+  __device__ __forceinline__ void weigh(Fragment<kTileKeys> (&logits)[Rows]) {
+    float largest[Rows][2];
+    bool has_grown = false;
+#pragma unroll
+    for (int i = 0; i < 2 * Rows; ++i) {
+      const int r = i / 2, half = i % 2;
+      largest[r][half] = logits[r][0][2 * half];
+#pragma unroll
+      for (int n = 1; n < 8; ++n) {
+        largest[r][half] = fmaxf(largest[r][half], logits[r][n / 2][2 * half + n % 2]);
+      }
+      has_grown |= largest[r][half] - tops_[r][half] > kSlack;
+    }
+    if (__any_sync(kAllLanes, has_grown)) {
+#pragma unroll
+      for (int i = 0; i < 2 * Rows; ++i) {
+        const int r = i / 2, half = i % 2;
+        const float top = fmaxf(tops_[r][half], quad_max<Mma>(largest[r][half]));
+        const float factor = ptx::exp2(tops_[r][half] - top);
+        tops_[r][half] = top, sums_[r][half] *= factor;
+#pragma unroll
+        for (int n = 0; n < kParts * Width / 4; ++n) {
+          out_[r + n / (Width / 4)][n % (Width / 4) / 2][2 * half + n % 2] *= factor;
+        }
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * Rows; ++i) {
+      const int r = i / 2, half = i % 2;
+      float sum = -0.0f;
+#pragma unroll
+      for (int n = 0; n < 8; ++n) {
+        float& weight = logits[r][n / 2][2 * half + n % 2];
+        sum += weight = ptx::exp2(weight - tops_[r][half]);
+      }
+      sums_[r][half] += sum;
+    }
+  }
+
+  __device__ __forceinline__ void add_values(const Fragment<kTileKeys> (&weights)[Rows],
+                                             const T* values) {
+    OperandA<Mma, kTileKeys> left[Rows * kParts];
+#pragma unroll
+    for (int i = 0; i < Rows * kTileKeys / 4; ++i) {
+      const int r = i / 8, j = i % 8 / 2, half = i % 2;
+      const float x = weights[r][j][2 * half], y = weights[r][j][2 * half + 1];
+      if constexpr (kSplits) {
+        split(x, y, left[0][j][half], left[1][j][half]);
+      } else {
+        left[r][j][half] = Mma::pair(x, y);
+      }
+    }
+    if constexpr (!kIsExact) {
+      Queries::template gemm_nn<Rows>(out_, left, values);
+    } else {
+      // Tensor cores truncate their sums, so a tile's share is added outside them.
+      Fragment<Width> before;
+#pragma unroll
+      for (int i = 0; i < Width / 2; ++i) before[i / 4][i % 4] = out_[0][i / 4][i % 4];
+      clear(out_[0]);
+      Queries::template gemm_nn<kParts>(out_, left, values);
+      if constexpr (kSplits) Queries::template gemm_nn<1>(out_ + 1, left, values + 2 * kMatrix);
+#pragma unroll
+      for (int i = 0; i < Width / 2; ++i) out_[0][i / 4][i % 4] += before[i / 4][i % 4];
+    }
+  }
+
+  __device__ __forceinline__ void finish() const {
+    Floats<2> gates[2 * Rows][Width / 8];
+#pragma unroll
+    for (int i = 0; i < 2 * Rows; ++i) {
+      const Projection<> projection = projection_of(i / 2, i % 2, hidden_ + column_);
+#pragma unroll
+      for (int j = 0; j < Width / 8; ++j) {
+        gates[i][j] = projection.template unbiased<2>(8 * j);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * Rows; ++i) {
+      const int r = i / 2, half = i % 2;
+      const float share = ptx::reciprocal(quad_sum<Mma>(sums_[r][half]));
+      Sum* const result = static_cast<Sum*>(p.result) + (first_line_ + query_of(r, half)) * hidden_;
+#pragma unroll
+      for (int j = 0; j < Width / 8; ++j) {
+        Floats<2> value = sigmoids(gates[i][j]);
+#pragma unroll
+        for (int n = 0; n < 2; ++n) {
+          float total = out_[r][j][2 * half + n];
+          if constexpr (kSplits) total = fmaf(out_[1][j][2 * half + n], 1.0f / kLowScale, total);
+          value[n] *= total * share;
+        }
+        if (query_of(r, half) < p.tokens) store_two(result + column_ + 8 * j, value[0], value[1]);
+      }
+    }
+  }
+
+  const AttentionParams& p;
+  const T* keys_;
+  const int* indices_;
+  const Sum* bias_;
+  i64 first_line_;
+  int first_query_, hidden_;
+  int column_;  // the lane's first
+  float scales_[Rows][2], tops_[Rows][2];
+  float sums_[Rows][2];                 // of the lane's own weights
+  Fragment<Width> out_[Rows * kParts];  // the second part is of the low products
+};
+
+template <const AttentionTiling& Tiling>
+__device__ __forceinline__ void attend(const AttentionParams& p) {
+  Attention<Tiling.width, Tiling.warps, Tiling.strips>(p).run();
+}
+
+}  // namespace evo::diffusion

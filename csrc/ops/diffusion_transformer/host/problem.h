@@ -1,0 +1,58 @@
+// The steps' arguments. abi.py mirrors them, and params.h says what each means.
+//
+// `type` is that of the unit: EVO_F16 for TF32's precision, or EVO_F32 for float32's.
+#pragma once
+
+#include "launcher/facts.h"
+
+namespace evo::diffusion_weights {
+
+enum { EVO_MEASURE_WEIGHTS, EVO_STAGE_WEIGHTS, EVO_BOUND_NORMS };
+
+struct Problem {
+  int32_t kernel, type, layers, lines, channels;
+  int32_t weight_step, gain_step, bounds_step, balance_step, lines_step, columns_pitch;
+  double bound;
+};
+
+EVO_OPERANDS(weight, gain, bias, bounds, result, operand, balance);
+
+}  // namespace evo::diffusion_weights
+
+namespace evo::diffusion_bias {
+
+struct Problem {
+  int64_t plane_pitch;
+  int32_t type, pair_type, rows, keys, planes, window;
+};
+
+EVO_OPERANDS(pair, mask, result);
+
+}  // namespace evo::diffusion_bias
+
+namespace evo::diffusion_lines {
+
+enum { EVO_CONDITION, EVO_NORMALISE, EVO_ACTIVATE, EVO_KEYS, EVO_SPLIT };
+
+struct Problem {
+  int32_t kernel, type, lines, channels, samples, tokens, conditions, key_norm;
+  int32_t pitch, columns_pitch, gates_pitch, norms_pitch, conditioning_columns_pitch;
+  double eps;
+};
+
+EVO_OPERANDS(x, result, operand, scales, balance, bounds, update_mask, sums, line_scales, columns,
+             gates, gate_columns, norms, norm_columns, moments);
+
+}  // namespace evo::diffusion_lines
+
+namespace evo::diffusion_attention {
+
+struct Problem {
+  int64_t bias_batch;
+  int32_t type, batch, samples, tokens, key_count, heads, width, pitch, columns_pitch, keys_pitch;
+  double scale_log2;
+};
+
+EVO_OPERANDS(sums, line_scales, columns, keys, key_units, bias, indices, result);
+
+}  // namespace evo::diffusion_attention

@@ -1,0 +1,184 @@
+"""Boltz-2's and BoltzGen's whole denoiser. Only here is it plain what the samples share."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from evoformer.compat.models import atoms, diffusion, fast, fused, settings
+from evoformer.compat.models.diffusion import WINDOW
+from evoformer.compat.models.replacement import BATCH, Draw, Replacement, Unserved
+
+_ENCODER, _DECODER = "atom_attention_encoder", "atom_attention_decoder"
+_CALLED = (
+    *("single_conditioner", "s_to_a_linear", "a_norm"),
+    *(f"{_ENCODER}.{name}" for name in ("encoding_3d", "r_to_q_trans", "atom_to_token_trans")),
+    *(f"{_DECODER}.{name}" for name in ("a_to_q_trans", "atom_feat_to_atom_pos_update")),
+    f"{_DECODER}.res_type_predictor",
+)
+_BIASES = "atom_enc_bias", "token_trans_bias", "atom_dec_bias"
+_MEAN_EPS = 1e-6
+
+
+def replacement(module: str) -> Replacement:
+    return Replacement(
+        module, ("DiffusionModule",), _denoise, _example, _fits, _check, _CALLED,
+        is_block=True, has_gradients=False,
+    )  # fmt: skip
+
+
+def _transformers(denoiser: Any) -> tuple[Any, Any, Any]:
+    return (
+        denoiser.atom_attention_encoder.atom_encoder.diffusion_transformer,
+        denoiser.token_transformer,
+        denoiser.atom_attention_decoder.atom_decoder.diffusion_transformer,
+    )
+
+
+def _stack_of(transformer: Any) -> diffusion.Stack:
+    def conditioned(name: str, half: Any) -> dict[str, Any]:
+        norm = half.adaln
+        parts = diffusion.conditioned(name, norm.a_norm, norm.s_norm, norm.s_scale, norm.s_bias)
+        return parts | {f"{name}_output": half.output_projection[0]}
+
+    def layer_of(layer: Any) -> dict[str, Any]:
+        heads, transition = layer.pair_bias_attn, layer.transition
+        up, swish = fused.halves(transition.swish_gate[0])
+        linears = {"q": heads.proj_q, "k": heads.proj_k, "v": heads.proj_v, "gate": heads.proj_g}
+        linears |= {"out": heads.proj_o, "up": up, "swish": swish}
+        linears |= {"factor": transition.a_to_b, "down": transition.b_to_a}
+        return linears | conditioned("attention", layer) | conditioned("transition", transition)
+
+    heads = transformer.layers[0].pair_bias_attn.num_heads
+    return diffusion.Stack([layer_of(layer) for layer in transformer.layers], heads)
+
+
+def _transform(
+    transformer: Any,
+    is_fast: bool,
+    x: Tensor,
+    s: Tensor,
+    bias: Tensor,
+    keep: Tensor,
+    keys: Tensor | None = None,
+) -> Tensor:
+    """x is [batch, samples, tokens, channels], and `keep` [batch, windows, keys]."""
+    stack = _stack_of(transformer)._replace(is_fast=is_fast)
+    mask = (keep.float() - 1) * transformer.layers[0].pair_bias_attn.inf
+    pair = bias.reshape(len(x), 1, x.shape[2], keep.shape[2], -1)
+    keys = None if keys is None else keys[:, None]
+    return diffusion.run(stack, x, s, pair, mask=mask[:, None], keys=keys)
+
+
+def _windows(to_keys: Callable[[Tensor], Tensor], real: Tensor) -> tuple[Tensor, Tensor]:
+    """Which keys are real, and their indices. `to_keys` is a product, but exact on single bytes."""
+    numbers = torch.arange(1, real.shape[1] + 1, device=real.device).expand(real.shape)
+    columns = [real.float(), *((numbers >> bits & 255).float() for bits in (0, 8, 16))]
+    keep, low, middle, high = to_keys(torch.stack(columns, -1)).float().unbind(-1)
+    return keep, (low + 256 * (middle + 256 * high)).int() - 1
+
+
+def _denoise(
+    denoiser: Any,
+    s_inputs: Tensor,
+    s_trunk: Tensor,
+    r_noisy: Tensor,
+    times: Tensor,
+    feats: dict[str, Any],
+    diffusion_conditioning: dict[str, Any],
+    multiplicity: int = 1,
+) -> Any:
+    encoder, decoder = denoiser.atom_attention_encoder, denoiser.atom_attention_decoder
+    given, is_fast = diffusion_conditioning, fast.is_chosen(denoiser)
+    first, middle, last = [partial(_transform, t, is_fast) for t in _transformers(denoiser)]
+    batch, in_float32 = len(s_trunk), partial(torch.autocast, s_trunk.device.type, enabled=False)
+    by_sample = partial(Tensor.unflatten, dim=0, sizes=(batch, -1))
+
+    levels = 1 if times.stride(0) == 0 else multiplicity
+    singles = (single.repeat_interleave(levels, 0) for single in (s_trunk, s_inputs))
+    s = by_sample(denoiser.single_conditioner(times[: batch * levels], *singles)[0])
+    c, windows = given["c"].float()[:, None], _windows(given["to_keys"], feats["atom_pad_mask"])
+    shares, owners = feats["atom_to_token"].max(-1)
+    tokens = atoms.Tokens(owners, shares.float(), s.shape[2])
+
+    with in_float32():
+        if "encoding_3d" in encoder._modules:
+            r_noisy = torch.cat([r_noisy, encoder.encoding_3d(r_noisy)], -1)
+        q = given["q"].float()[:, None] + by_sample(encoder.r_to_q_trans(r_noisy))
+    q = first(q, c, given["atom_enc_bias"], *windows)
+    a = tokens.means(encoder.atom_to_token_trans(q), _MEAN_EPS) + denoiser.s_to_a_linear(s)
+    a = middle(a.float(), s, given["token_trans_bias"], feats["token_pad_mask"][:, None])
+    a = denoiser.a_norm(a)
+    q = last(tokens.added_to(q, decoder.a_to_q_trans(a)), c, given["atom_dec_bias"], *windows)
+    with in_float32():
+        update = decoder.atom_feat_to_atom_pos_update(q).flatten(0, 1)
+    if not hasattr(decoder, "predict_res_type"):  # Boltz's has no such choice
+        return update
+    types = None
+    if decoder.predict_res_type:
+        real = tokens._replace(shares=feats["atom_pad_mask"].float())
+        types = decoder.res_type_predictor(real.sums(q)).flatten(0, 1)
+    return {"r_update": update, "token_a": a.flatten(0, 1), "res_type": types}
+
+
+def _fits(denoiser: Any, s_inputs: Tensor, r_noisy: Tensor, times: Tensor, **rest: Any) -> bool:
+    if not diffusion.fits(
+        denoiser, r_noisy, s_inputs, *map(rest["diffusion_conditioning"].get, _BIASES)
+    ):
+        return False
+    samples = len(s_inputs) * rest.get("multiplicity", 1)
+    return r_noisy.dim() == 3 and times.shape == (samples,) and len(r_noisy) == samples > 0
+
+
+def _check(denoiser: Any) -> None:
+    encoder, decoder = denoiser.atom_attention_encoder, denoiser.atom_attention_decoder
+    settings.expect(encoder, structure_prediction=True)
+    for windows in encoder.atom_encoder, decoder.atom_decoder:
+        keys = denoiser.atoms_per_window_keys
+        settings.expect(windows, attn_window_queries=WINDOW, attn_window_keys=keys)
+    for index, transformer in enumerate(_transformers(denoiser)):
+        stack, like = _stack_of(transformer), transformer.layers[0].pair_bias_attn
+        diffusion.check(stack, has_windows=index != 1)
+        for layer in transformer.layers:
+            heads = layer.pair_bias_attn
+            width = len(heads.proj_q.weight) / stack.heads
+            settings.expect(heads, num_heads=stack.heads, head_dim=width, inf=like.inf)
+            if type(layer.post_lnorm) is not nn.Identity or getattr(heads, "use_qk_norm", False):
+                raise Unserved("its layers have more norms than ours")
+
+
+def _example(denoiser: Any, draw: Draw) -> dict[str, Any]:
+    """Each token has two atoms or three, and padding follows them to a whole window."""
+    encoder, samples, tokens = denoiser.atom_attention_encoder, diffusion.SAMPLES, draw.length
+    owners = torch.arange(5 * tokens // 2, device="cpu") * 2 // 5
+    one_hot = torch.eye(tokens, device="cpu")[owners].repeat(BATCH, 1, 1)
+    one_hot = nn.functional.pad(one_hot, (0, 0, 0, -len(owners) % WINDOW))
+    count, keys = one_hot.shape[1], denoiser.atoms_per_window_keys
+    home = sys.modules[type(encoder).__module__]
+    matrix = home.get_indexing_matrix(count // WINDOW, WINDOW, keys, "cpu")
+
+    def to_keys(x: Tensor) -> Tensor:
+        windows: Tensor = home.single_to_keys(x, matrix.to(x), WINDOW, keys)
+        return windows
+
+    given: dict[str, Any] = {"to_keys": to_keys}
+    given |= {n: draw.tokens(BATCH, count, encoder.r_to_q_trans.out_features) for n in "qc"}
+    for name, transformer in zip(_BIASES, _transformers(denoiser), strict=True):
+        pairs = (tokens, tokens) if "token" in name else (count // WINDOW, WINDOW, keys)
+        planes = len(transformer.layers) * transformer.layers[0].pair_bias_attn.num_heads
+        given[name] = draw.normal(BATCH, *pairs, planes)
+    feats = {"atom_to_token": one_hot, "atom_pad_mask": one_hot.sum(-1)}
+    feats |= {"token_pad_mask": draw.mask(BATCH, tokens), "res_type": draw.single(1)}
+    single = len(denoiser.single_conditioner.norm_single.weight) // 2
+    return {
+        "s_inputs": draw.single(single),
+        "s_trunk": draw.single(single),
+        "r_noisy": draw.normal(BATCH * samples, count, 3),
+        "times": draw.normal(BATCH * samples),
+        "feats": feats | {"ref_pos": draw.normal(BATCH, count, 3)},
+        "diffusion_conditioning": given,
+        "multiplicity": samples,
+    }

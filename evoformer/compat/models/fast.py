@@ -1,0 +1,47 @@
+"""The fast mode: a layer that would predict in float32 runs under bfloat16 autocast.
+
+Before Ampere only the diffusion transformer changes, whose float16 operands are scaled. A trained
+trunk's values can overflow plain float16.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from evoformer import _usage
+from evoformer._torch import precision
+from evoformer.compat import FAST, MARK, requested_precision
+
+DEVICES = {"cuda"}  # a CPU gains nothing
+_DEFAULT = requested_precision()
+
+
+def note(choice: str | None) -> None:
+    if (choice or _DEFAULT) == FAST:
+        _usage.precision = FAST
+
+
+def is_chosen(layer: nn.Module) -> bool:
+    mark = layer.__dict__.get(MARK)
+    return (mark if type(mark) is str else _DEFAULT) == FAST
+
+
+def lowered(forward: Callable[..., Any], layer: nn.Module, first: Any, **named: Any) -> Any:
+    x = named["z"] if first is None else first
+    is_lowered = x.dtype == precision.product_dtype(x) == torch.float32 and x.device.type in DEVICES
+    if torch.is_grad_enabled() or not is_lowered or not _has_bfloat16(x):
+        return forward(layer, first, **named)
+    with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
+        results = forward(layer, first, **named)
+    return tree_map(_widened, results)
+
+
+def _has_bfloat16(x: Tensor) -> bool:
+    return not x.is_cuda or torch.cuda.get_device_capability(x.device)[0] >= 8
+
+
+def _widened(value: object) -> object:
+    return value.float() if isinstance(value, Tensor) and value.dtype == torch.bfloat16 else value
