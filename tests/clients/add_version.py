@@ -10,7 +10,7 @@ import torch
 
 from evoformer.compat import model_of
 from evoformer.compat.models import alignment, functions, initialiser, install, known
-from tests.clients import specimens, trial
+from tests.clients import loops, specimens, trial
 from tests.known_code import key_of, list_rows, save
 
 
@@ -38,8 +38,8 @@ def add(models, release, rows, declined=()):
     tried = set(by_key)
     for guard, layer in guarded(models):
         found, name = rows_of(guard, layer), type(layer).__name__
-        if name in declined or not by_key.get(key_of(found[0]), found[0]).is_served:
-            found = [found[0]._replace(is_served=False)]
+        if refused := [row for row in found if _is_declined(row, by_key, declined)]:
+            found = [row._replace(is_served=False) for row in refused]
         elif not tried.issuperset(map(key_of, found)):
             print(f"Trying {name}", flush=True)
             faults += [f"{name}: {fault}" for fault in trial.faults(guard, layer)]
@@ -48,11 +48,16 @@ def add(models, release, rows, declined=()):
     return faults
 
 
+def _is_declined(row, by_key, declined=()):
+    return row.name.rpartition(".")[2] in declined or not by_key.get(key_of(row), row).is_served
+
+
 def replaceable_functions():
     """Of the model that has been imported."""
     modules = [module for name, module in sys.modules.items() if model_of(name)]
-    found = (functions.defined_in(module, name) for module in modules for name in FUNCTION_TRIALS)
-    return list(filter(None, found))
+    names = initialiser.NAME, alignment.NAME
+    found = [functions.defined_in(module, name) for module in modules for name in names]
+    return [*filter(None, found), *loops.own_functions()]
 
 
 def add_functions(found, release, rows, declined=()):
@@ -85,6 +90,7 @@ def alignment_faults(own):
 
 
 FUNCTION_TRIALS = {initialiser.NAME: initialiser_faults, alignment.NAME: alignment_faults}
+FUNCTION_TRIALS |= dict.fromkeys(loops.CALLS, loops.faults)
 
 
 def drawn_by(initialise):
@@ -111,11 +117,11 @@ def main():
     os.environ["LAYERNORM_TYPE"] = "torch"  # or Protenix compiles its own at import
     models, rows = specimens.of(package), known.load(options.table)
     if options.check:
-        listed = {key_of(row): row.is_served for row in rows}
+        listed = {key_of(row): row for row in rows}
         needed = list(map(functions.row_of, replaceable_functions()))
         for guard, layer in guarded(models):
-            own, *parts = rows_of(guard, layer)
-            needed += [own, *parts] if listed.get(key_of(own), True) else []
+            found = rows_of(guard, layer)
+            needed += [] if any(_is_declined(row, listed) for row in found) else found
         faults = [f"{row.name} is not known" for row in needed if key_of(row) not in listed]
     else:
         faults = add(models, f"{package} {version}", rows, options.decline)

@@ -87,6 +87,7 @@ def boltz(package="boltz"):
 def protenix():
     """With torch's layer norm, and with the one that it compiles."""
     block = find("protenix.model.modules.pairformer.PairformerBlock")
+    find("protenix.model.protenix.sample_diffusion")
     homes = "protenix.model.triangular.layers", "protenix.openfold_local.model.primitives"
     home = next(sys.modules[name] for name in homes if name in sys.modules)
     compiled = find("protenix.model.layer_norm.layer_norm.FusedLayerNorm")
@@ -103,6 +104,7 @@ def protenix():
 
 def openfold3():
     block = find("openfold3.core.model.latent.pairformer.PairFormerBlock")
+    find("openfold3.core.model.structure.diffusion_module.SampleDiffusion")
     for transition, is_fused in itertools.product(("swiglu", "relu"), (False, True)):
         yield block(SINGLE, PAIR, 8, 4, PAIR, 8, 2, transition, 2, 0.25, is_fused, 1e9)
     stack = find("openfold3.core.model.layers.diffusion_transformer.DiffusionTransformer")

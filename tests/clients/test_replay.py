@@ -8,7 +8,7 @@ import torch
 import evoformer
 from benchmarks.predictions.predictor import seed_everything
 from evoformer import _usage
-from evoformer.compat.models import alignment, functions
+from evoformer.compat.models import alignment, functions, samplers
 from evoformer.compat.replay import VARIABLE, prediction
 from tests.clients.whole_models import MODELS
 
@@ -84,6 +84,20 @@ def test_our_alignment_gives_the_same_structure(trial, name, monkeypatch):
         monkeypatch.setattr(functions, "is_known", lambda _: False)
         expected = trial.predict(False, 1, 0)[0]["coordinates"]
     assert aligned.call_count == STEPS
+    assert (found - expected).norm() < 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize("name", ["boltz2", "boltz2_affinity", "protenix", "openfold3"])
+def test_our_sampler_gives_the_same_structure_and_leaves_the_same_stream(trial, name, monkeypatch):
+    trial = trial(name)
+    trial.predictor.matmul_precision = "highest"
+    take = samplers._Steps.take
+    with mock.patch.object(samplers._Steps, "take", side_effect=take, autospec=True) as ours:
+        found, draw = trial.predict(True, 1, 0, samples=3)
+        monkeypatch.setattr(functions, "is_known", lambda _: False)
+        expected, next_draw = trial.predict(False, 1, 0, samples=3)
+    assert ours.call_count == 1 and torch.equal(draw, next_draw)
+    found, expected = found["coordinates"], expected["coordinates"]
     assert (found - expected).norm() < 1e-4 * expected.norm()
 
 

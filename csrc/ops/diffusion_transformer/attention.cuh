@@ -19,6 +19,7 @@ class Attention {
     const u32 blocks = ceil_div(p.tokens, kQueries), sample = blockIdx.x % p.samples;
     const u32 block = blockIdx.x / p.samples % blocks, plane = blockIdx.x / p.samples / blocks;
     const u32 complex = plane / p.heads, head = plane % p.heads;
+    is_first_sample_ = sample == 0;
     first_line_ = i64{complex * p.samples + sample} * p.tokens;
     first_query_ = block * kQueries + threadIdx.x / 32 * Rows * kStrip;
     column_ = head * Width + Mma::lane() % 4 * 2, hidden_ = p.heads * Width;
@@ -103,11 +104,13 @@ class Attention {
     }
   }
 
-  // These count from the stage that bias_ is at.
+  // From the stage that bias_ is at. Each lane takes a line of its own, since L1 spends a cycle on
+  // every lane of a prefetch. One sample does it for all.
   __device__ __forceinline__ void prefetch_bias(int stage) const {
-#pragma unroll
-    for (int i = 0; i < 2 * Rows * kTiles; ++i) {
-      ptx::prefetch_line(bias_of(i / 2 % Rows, i % 2, stage * kTiles + i / 2 / Rows));
+    constexpr int kLine = 128 / sizeof(Sum), kLines = Rows * kStrip * kTileKeys / kLine;
+    const int lane = Mma::lane(), tile = stage * kTiles + lane / kLines;
+    if (lane < kTiles * kLines && is_first_sample_) {
+      ptx::prefetch_line(bias_ - 8 * lane + tile * kTileValues + lane % kLines * kLine);
     }
   }
 
@@ -313,6 +316,7 @@ class Attention {
   const Sum* bias_;
   i64 first_line_;
   int first_query_, hidden_;
+  bool is_first_sample_;
   int column_;  // the lane's first
   float scales_[Rows][2], tops_[Rows][2];
   float sums_[Rows][2];                 // of the lane's own weights

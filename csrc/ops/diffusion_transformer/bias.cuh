@@ -15,11 +15,11 @@ __device__ __forceinline__ void stage_bias(const BiasParams& p) {
   const int row = index / p.planes, plane = index % p.planes;
   if (row >= round_up(p.rows, kWindow)) return;
   const int source = min(row, p.rows - 1), tiles = round_up(p.keys, kPaddedKeys) / kTileKeys;
-  const T* const pair = static_cast<const T*>(p.pair) + i64{source} * p.keys * p.planes + plane;
+  const T* const pair = static_cast<const T*>(p.pair) + i64{source} * p.keys * p.key_pitch + plane;
   const float* const mask = p.mask ? p.mask + source / p.window * p.keys : nullptr;
   const auto addend = [&](int key) {
     key = min(key, p.keys - 1);
-    return widen(pair[i64{key} * p.planes]) + (mask ? mask[key] : 0.0f);
+    return widen(pair[i64{key} * p.key_pitch]) + (mask ? mask[key] : 0.0f);
   };
 
   float top = -infinity();

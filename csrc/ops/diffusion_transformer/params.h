@@ -85,6 +85,7 @@ struct BiasParams {
   void* result;
   i64 plane_pitch;
   int rows, keys, planes, window;
+  int key_pitch;  // of `pair`
   bool is_bf16;
 };
 

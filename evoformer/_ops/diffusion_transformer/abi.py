@@ -43,7 +43,7 @@ class Bias(StepProblem):
 
     _fields_ = (
         ("plane_pitch", ctypes.c_int64),
-        *_integers("type pair_type rows keys planes window"),
+        *_integers("type pair_type rows keys planes window key_pitch"),
     )
 
 

@@ -117,23 +117,28 @@ class Preparation:
         staged = r.empty(self.arithmetic.type, batch, *shape)
         window = abi.WINDOW if self.views["keys"] else queries
         mask, weight = (view and r.contiguous(view) for view in (mask, weight))
-        is_whole = not weight and pair.is_contiguous and pair.type is not Type.F16
-        step = _rounded(
-            queries if is_whole else _BIAS_BLOCK // max(keys * planes, 1) + 1, abi.WINDOW
-        )
+        is_whole = not weight and pair.type is not Type.F16 and _is_matrix(pair[:1])
+        most = queries if is_whole else _BIAS_BLOCK // max(keys * planes, 1) + 1
+        step = _rounded(max(most, 1), abi.WINDOW)
         for entry in range(batch if staged.size else 0):
             for first in range(0, queries, step):
                 block = pair[entry, first : min(first + step, queries)]
-                rows, block = len(block), r.contiguous(block, None if is_whole else Type.F32)
+                rows = len(block)
+                block = (block if is_whole else r.contiguous(block, Type.F32)).view(rows * keys, -1)
                 if weight:
-                    block = r.product(block.view(rows * keys, -1), weight.view(planes, -1).T)
-                fields = self.arithmetic.type, block.type, rows, keys, planes, window
+                    block = r.product(block, weight.view(planes, -1).T)
+                sizes = rows, keys, planes, window, block.strides[0]
                 r.launch(
-                    abi.Bias(staged.strides[1], *fields),
+                    abi.Bias(staged.strides[1], self.arithmetic.type, block.type, *sizes),
                     {"pair": block, "mask": mask and mask[entry, first // window :]},
                     {"result": staged[entry, :, first : first + _rounded(rows, abi.WINDOW)]},
                 )
         return staged
+
+
+def _is_matrix(view: View) -> bool:
+    """Whether its last axis is dense, and the others are one."""
+    return view.size > 0 and view.strides[-1] == 1 and bool(view.try_view(-1, view.shape[-1]))
 
 
 def _rounded(count: int, step: int) -> int:

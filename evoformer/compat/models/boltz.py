@@ -7,7 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from evoformer._torch import precision
-from evoformer.compat.models import boltz_denoiser, fused, lineage, outer_product, settings
+from evoformer.compat.models import (
+    boltz_denoiser,
+    fused,
+    lineage,
+    outer_product,
+    samplers,
+    settings,
+)
 from evoformer.compat.models.replacement import BATCH, Adapter, Draw, Replacement, Unserved
 from evoformer.compat.replay import roles
 
@@ -254,5 +261,8 @@ ADAPTER = Adapter(
         roles.Block("boltz.model.modules.trunk", "PairformerLayer"),
         *sampling("boltz.model.modules.diffusionv2"),
         *sampling("boltz.model.modules.diffusion"),
+    ),
+    loop=samplers.Loop(
+        "boltz.model.modules.diffusionv2", "AtomDiffusion", "sample", samplers.boltz
     ),
 )

@@ -17,8 +17,11 @@ Options = tuple[float, int, bool, bool]
 SAMPLES = 3  # in an example
 WINDOW = abi.WINDOW
 
-# By the op's name for each, the layers' tensors, or None where they have none.
-_Weights = dict[str, list[Tensor] | None]
+# One call takes so many layers, and so many values of their biases. Without a replay, that bounds
+# the memory of what is prepared.
+_MOST_LAYERS, _MOST_BIAS = 6, 2**28
+
+_Weights = dict[str, list[Tensor]]  # each layer's, by the op's name
 # The axes that follow the batch's and the samples'.
 _RANKS = {"pair": 3, "mask": 2, "keys": 2, "update_mask": 1}
 
@@ -28,13 +31,6 @@ class Stack(NamedTuple):
     heads: int
     is_chained: bool = False
     is_fast: bool = False
-
-    def weights(self) -> _Weights:
-        found: _Weights = {}
-        for name, _, kind in (weight.rpartition("_") for weight in WEIGHTS):
-            tensors = [getattr(layer.get(name), kind, None) for layer in self.layers]
-            found[f"{name}_{kind}"] = None if tensors[0] is None else tensors  # type: ignore[assignment]
-        return found
 
     def options(self, x: Tensor) -> Options:
         is_fast = self.is_fast or precision.autocast_dtype(x) is not None
@@ -62,15 +58,7 @@ def check(stack: Stack, has_windows: bool) -> None:
         raise Unserved("it has no layers")
     norms = [part for layer in stack.layers for name, part in layer.items() if "_norm" in name]
     settings.expect_norms(*norms)
-    shapes = [
-        {
-            f"{name}_{kind}": tensor.shape
-            for name, part in layer.items()
-            for kind in ("weight", "bias")
-            if (tensor := getattr(part, kind)) is not None
-        }
-        for layer in stack.layers
-    ]
+    shapes = [{n: w[0].shape for n, w in _weights_of([layer]).items()} for layer in stack.layers]
     if any(others != shapes[0] for others in shapes):
         raise Unserved("its layers differ")
     if strange := sorted(shapes[0].keys() - WEIGHTS.keys()):
@@ -118,20 +106,27 @@ def run(
     inputs |= {name: inputs[name].float() for name in ("mask", "update_mask") if name in inputs}
     inputs["x"] = by_sample(x, 2)
     inputs["atom_condition" if "keys" in inputs else "condition"] = by_sample(condition.float(), 2)
-    weights, options = stack.weights(), stack.options(x)
-    # Neither pass has all the inputs. The layers are alike, so the first stands for the stack.
-    alike = {n: w and w[0].expand(len(w), *w[0].shape) for n, w in weights.items()} | inputs
-    arguments.check(OP, [alike.get(name) for name in OP.inputs], options)
+    options, pair = stack.options(x), inputs["pair"]
+    values = pair.shape[:-1].numel() * stack.heads  # of one layer's bias
+    step = max(min(_MOST_LAYERS, _MOST_BIAS // max(values, 1)), 1)
+    for first in range(0, len(stack.layers), step):
+        layers = stack.layers[first : first + step]
+        if "pair" not in layers[0]:
+            inputs["pair"] = pair[..., first * stack.heads : (first + len(layers)) * stack.heads]
+        inputs["x"] = _run_layers(_weights_of(layers), inputs, options)
+    return inputs["x"].view(x.shape)
 
+
+def _run_layers(weights: _Weights, inputs: dict[str, Tensor], options: Options) -> Any:
+    # Neither pass has all the inputs. The layers are alike, so the first stands for the stack.
+    alike = {name: w[0].expand(len(w), *w[0].shape) for name, w in weights.items()} | inputs
+    arguments.check(OP, [alike.get(name) for name in OP.inputs], options)
     constants = {name: inputs[name] for name in OP.constants if name in inputs}
     changing = [inputs.get(name) for name in OP.inputs if name not in OP.constants]
     if (prepared := _prepare(constants, weights, options)) is not None:
-        out = _predict(changing, prepared, options)
-    else:
-        inputs |= _stacked(weights)
-        out = dispatch.call(OP, [inputs.get(name) for name in OP.inputs], options)
-    result: Tensor = out.view(x.shape)
-    return result
+        return _predict(changing, prepared, options)
+    tensors = inputs | _stacked(weights)
+    return dispatch.call(OP, [tensors.get(name) for name in OP.inputs], options)
 
 
 def example(draw: Draw, channels: int, condition: int) -> tuple[Tensor, Tensor]:
@@ -139,8 +134,19 @@ def example(draw: Draw, channels: int, condition: int) -> tuple[Tensor, Tensor]:
     return draw.tokens(*shape, channels), draw.tokens(*shape, condition)
 
 
+def _weights_of(layers: Sequence[dict[str, Any]]) -> _Weights:
+    found: _Weights = {}
+    for layer in layers:
+        tensors = fused.parameters(list(layer.values()))
+        for index, name in enumerate(layer):
+            for kind, tensor in ("weight", tensors[2 * index]), ("bias", tensors[2 * index + 1]):
+                if tensor is not None:
+                    found.setdefault(f"{name}_{kind}", []).append(tensor)
+    return found
+
+
 def _stacked(weights: _Weights) -> dict[str, Tensor]:
-    return {name: torch.stack(layers) for name, layers in weights.items() if layers}
+    return {name: torch.stack(layers) for name, layers in weights.items()}
 
 
 @as_one_step

@@ -38,7 +38,7 @@ class Fused(NamedTuple):
 
 
 def stacked(*linears: Any) -> Linear:
-    found: Any = _parameters(linears)
+    found: Any = parameters(linears)
     return Linear(torch.cat(found[::2]), None if found[1] is None else torch.cat(found[1::2]))
 
 
@@ -50,7 +50,7 @@ def halves(linear: Any) -> list[Linear]:
 def multiplication(
     norm_in: Any, p_in: Any, g_in: Any, norm_out: Any, p_out: Any, g_out: Any, is_incoming: bool
 ) -> Fused:
-    weights = _parameters([norm_in, p_in, g_in, norm_out, p_out, g_out])
+    weights = parameters([norm_in, p_in, g_in, norm_out, p_out, g_out])
     return Fused(MULTIPLICATION, weights, norm_in.eps, is_incoming)
 
 
@@ -58,13 +58,13 @@ def self_attention(
     norm: Any, projections: Sequence[Any], gate: Any, out: Any, is_ending: bool, inf: float
 ) -> Fused:
     """`projections` give q, k, v and the pair bias."""
-    matrices = _parameters(projections)[::2]
-    weights = (*_parameters([norm]), *matrices, *_parameters([gate, out]))
+    matrices = parameters(projections)[::2]
+    weights = (*parameters([norm]), *matrices, *parameters([gate, out]))
     return Fused(SELF_ATTENTION, weights, norm.eps, is_ending, -inf)
 
 
 def transition(norm: Any, up: Any, gate: Any, down: Any) -> Fused:
-    return Fused(TRANSITION, _parameters([norm, up, gate, down]), norm.eps)
+    return Fused(TRANSITION, parameters([norm, up, gate, down]), norm.eps)
 
 
 @as_one_step
@@ -100,7 +100,7 @@ def shared_dropout(dropout: Any, x: Tensor) -> Tensor:
 
 def layer_norm(norm: Any, x: Tensor) -> Tensor:
     """In x's dtype, whatever autocast says."""
-    return _normalise(x, _parameters([norm]), norm.eps)
+    return _normalise(x, parameters([norm]), norm.eps)
 
 
 @as_one_step
@@ -182,7 +182,7 @@ def is_worth_attending(q: Tensor, kv: Tensor, width: int) -> bool:
     return q.shape[:-1] == kv.shape[:-1] and width <= MAX_WIDTH
 
 
-def _parameters(modules: Sequence[Any]) -> tuple[Tensor | None, ...]:
+def parameters(modules: Sequence[Any]) -> tuple[Tensor | None, ...]:
     """The weight and the bias of each. nn.Module.__getattr__ would take most of a call's time."""
     found: list[Tensor | None] = []
     for module in modules:

@@ -11,7 +11,7 @@ from torch import nn
 
 from evoformer import _usage
 from evoformer.compat import MARK, PRECISIONS, TORCH_MODELS, model_of
-from evoformer.compat.models import alignment, fast, reach
+from evoformer.compat.models import alignment, fast, reach, samplers
 from evoformer.compat.models.guard import Guard
 from evoformer.compat.models.probe import Setting
 from evoformer.compat.models.replacement import Adapter
@@ -114,6 +114,8 @@ def _give_roles(module: ModuleType) -> list[type]:
     """To the classes that the module defines, which it returns."""
     model, owners = model_of(module.__name__), []
     assert model is not None
+    if (loop := _adapter(model).loop) and loop.module == module.__name__:
+        samplers.replace_in(module, loop)
     for role in _adapter(model).roles:
         owner = vars(module).get(role.name)
         if role.module == module.__name__ and isinstance(owner, type):

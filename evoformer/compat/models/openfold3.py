@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from evoformer.compat.models import diffusion, fast, fused, lineage, settings
+from evoformer.compat.models import diffusion, fast, fused, lineage, samplers, settings
 from evoformer.compat.models.diffusion import WINDOW
 from evoformer.compat.models.replacement import BATCH, Adapter, Draw, Replacement
 from evoformer.compat.replay import roles
@@ -200,4 +200,5 @@ ADAPTER = Adapter(
         roles.Sampler(_DIFFUSION, "SampleDiffusion", steps="noise_schedule"),
         roles.Denoiser(_DIFFUSION, "DiffusionModule", changing=("xl_noisy", "t")),
     ),
+    loop=samplers.Loop(_DIFFUSION, "SampleDiffusion", "_sample_rollout", samplers.openfold3),
 )

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from evoformer._torch import precision, routing
-from evoformer.compat.models import diffusion, fast, fused, lineage, settings
+from evoformer.compat.models import diffusion, fast, fused, lineage, samplers, settings
 from evoformer.compat.models.diffusion import WINDOW
 from evoformer.compat.models.replacement import BATCH, Adapter, Draw, Replacement
 from evoformer.compat.replay import roles
@@ -240,4 +240,5 @@ ADAPTER = Adapter(
             f"{_MODULES}.diffusion", "DiffusionModule", changing=("x_noisy", "t_hat_noise_level")
         ),
     ),
+    loop=samplers.Loop("protenix.model.protenix", None, "sample_diffusion", samplers.protenix),
 )

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from evoformer.compat.models.samplers import Loop
 from evoformer.compat.replay.roles import Role
 
 BATCH = 2
@@ -91,3 +92,4 @@ class Adapter:
     # These start the names of the modules whose code is the model's own, and not a library's.
     sources: tuple[str, ...]
     roles: tuple[Role, ...] = ()  # for replay
+    loop: Loop | None = None  # our sampler, which runs within the role of one

@@ -49,7 +49,7 @@ def judge(parts: list[Part], replacement: Replacement, sources: tuple[str, ...])
         subclass = f"{kind.__name__} is a subclass of {replacement.classes[0]} that we do not know"
     if subclass and replacement.is_block:
         return Verdict(refusal=Refusal(subclass))
-    if any(row.code == layer.code.digest and not row.is_served for row in _rows(layer)):
+    if any(row.code == p.code.digest and not row.is_served for p in parts for row in _rows(p)):
         return Verdict(refusal=Refusal("this version of it computes something else than ours"))
 
     forward, wrapped = replacement.forward, _wrapped_part(parts, sources)

@@ -77,17 +77,24 @@ class Prediction:
         self._recorded: Counter[type] = Counter()
         self._small_bytes = 0
 
-    def step(self, call: Call, is_denoiser: bool = True) -> Any:
-        """A call that a sampler repeats. Its weights and its other arguments are constants."""
-        if not (self.is_sampling and self.is_plain(call)):
-            return self.with_memory(call.run)
-        snapshot, _ = self.snapshot(call.module)
-        key = call.module, call.key()
-        if key not in self._steps and len(self._steps) >= _MOST_KINDS:
-            self._say(call.module, Refused("its arguments change on each step"))
-            return self.with_memory(call.run)
-        counted = "steps" if is_denoiser else None
-        return self.with_memory(partial(self._run, self._steps, key, call, snapshot, counted))
+    def step(self, call: Call, is_denoiser: bool = True, is_whole: bool = False) -> Any:
+        """A call that a sampler repeats. Its weights and its other arguments are constants.
+
+        A whole step draws its own noise, and no other code runs between two of its calls.
+        """
+        work = call.run
+        if self.is_sampling and self.is_plain(call):
+            key = call.module, call.key()
+            is_unchanged = is_whole and key in self._steps
+            snapshot, _ = (
+                self._snapshots[call.module] if is_unchanged else self.snapshot(call.module)
+            )
+            if key in self._steps or len(self._steps) < _MOST_KINDS:
+                counted = "steps" if is_denoiser else None
+                work = partial(self._run, self._steps, key, call, snapshot, counted)
+            else:
+                self._say(call.module, Refused("its arguments change on each step"))
+        return self.with_memory(work, call.inputs[0].device if is_whole else None)
 
     def block(self, call: Call) -> Any:
         """Blocks of one structure share a recording, of which their weights are inputs."""
@@ -125,13 +132,18 @@ class Prediction:
             found = self._snapshots[module] = snapshot, number
         return found
 
-    def with_memory(self, work: Callable[[], _Result]) -> _Result:
+    def with_memory(
+        self, work: Callable[[], _Result], draws_on: torch.device | None = None
+    ) -> _Result:
         """For work that can be done twice. If it runs out of memory, it gets what we hold."""
+        drawn = draws_on and state.generators(draws_on)
         try:
             return work()
         except torch.cuda.OutOfMemoryError:
             if not self.free_memory():
                 raise
+        if drawn and draws_on:
+            state.set_generators(drawn, draws_on)
         return work()
 
     def free_memory(self) -> bool:

@@ -159,7 +159,7 @@ def test_other_layouts(one_family, dtype):
     inputs["pair"] = inputs["pair"].half().bfloat16().float()
     others = {n: torch.cat([t[..., :1], t], -1)[..., 1:] for n, t in inputs.items()}
     others["atom_condition"] = others["atom_condition"].expand(-1, 3, -1, -1)
-    others["pair"] = others["pair"].to(dtype)
+    others["pair"] = torch.cat([inputs["pair"]] * 2, -1).to(dtype)[..., case.heads :]
     torch.testing.assert_close(ours(case, others), ours(case, inputs), rtol=0, atol=1e-5)
 
 

@@ -17,8 +17,9 @@ int make_plan(const Problem& p, Planner& planner, Plan* plan) {
 }
 
 int run(const Plan& p, const Operands& at, const Queue& queue) {
-  const BiasParams params{at.pair, floats(at.mask), at.result, p.plane_pitch,          p.rows,
-                          p.keys,  p.planes,        p.window,  p.pair_type == EVO_BF16};
+  const BiasParams params{
+      at.pair, floats(at.mask), at.result, p.plane_pitch, p.rows,
+      p.keys,  p.planes,        p.window,  p.key_pitch,   p.pair_type == EVO_BF16};
   const i64 threads = i64{round_up(p.rows, kWindow)} * p.planes;
   return queue.launch(0, ceil_div<i64>(threads, kBiasShape.threads), kBiasShape.threads, &params);
 }
@@ -27,7 +28,7 @@ int run(const Plan& p, const Operands& at, const Queue& queue) {
 const evo_fact kFacts[] = {
     EVO_STRUCT(Problem), EVO_FIELD(Problem, plane_pitch), EVO_FIELD(Problem, type),
     EVO_FIELD(Problem, pair_type), EVO_FIELD(Problem, rows), EVO_FIELD(Problem, keys),
-    EVO_FIELD(Problem, planes), EVO_FIELD(Problem, window),
+    EVO_FIELD(Problem, planes), EVO_FIELD(Problem, window), EVO_FIELD(Problem, key_pitch),
     kOperandsFact,
     EVO_END_OF_FACTS,
 };

@@ -23,7 +23,7 @@ namespace evo::diffusion_bias {
 
 struct Problem {
   int64_t plane_pitch;
-  int32_t type, pair_type, rows, keys, planes, window;
+  int32_t type, pair_type, rows, keys, planes, window, key_pitch;
 };
 
 EVO_OPERANDS(pair, mask, result);
