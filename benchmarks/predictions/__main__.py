@@ -7,6 +7,7 @@ chains. Passes, samples and precision are those of each model's own command.
 
     default     cuEquivariance for Boltz and Protenix, and OpenFold3's own Triton kernels
     evoformer   the same models under `evoformer run`
+    fast        the same, with `--precision fast`
     bionemo     NVIDIA's versions of Boltz-2 and OpenFold3 in bfloat16, with the same weights
 
 Each model and route has a process. They warm up together, and are then timed one at a time, each
@@ -25,7 +26,7 @@ from pathlib import Path
 from benchmarks.predictions.job import Case, Job, Row, Worker
 
 MODELS = ("boltz", "protenix", "openfold3")
-ROUTES = ("default", "evoformer", "bionemo")
+ROUTES = ("default", "evoformer", "fast", "bionemo")
 HEADING = (
     *("Model", "Tokens x samples", "Route", "Trunk, s", "Diffusion, s", "The rest, s", "In all, s"),
     "Peak GiB, allocated / reserved",

@@ -36,7 +36,8 @@ class Worker:
         self.has_timed_out = False
         self.machine: Row | None = None
         self.log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
-        launcher = ["-m", "evoformer", "run"] if job.route == "evoformer" else []
+        precision = {"evoformer": "model", "fast": "fast"}.get(job.route)
+        launcher = ["-m", "evoformer", "run", "--precision", precision] if precision else []
         module = ["-m", "benchmarks.predictions.worker", json.dumps(dataclasses.asdict(job))]
         self.process = subprocess.Popen(
             [sys.executable, *launcher, *module],

@@ -30,19 +30,20 @@ def run_benchmark(folder, words, first_on_path=()):
 
 def test_each_route_is_timed_in_parts_though_another_model_is_broken(tmp_path):
     (tmp_path / "protenix.py").write_text("raise ImportError('this install is broken')")
-    done, rows = run_benchmark(tmp_path, "protenix boltz --cases 12,20x2", [str(tmp_path)])
+    words = "protenix boltz --cases 12,20x2 --routes default fast"
+    done, rows = run_benchmark(tmp_path, words, [str(tmp_path)])
     broken, timed = rows[:4], rows[4:]
     assert done.returncode == 1
     assert all("this install is broken" in row["error"] for row in broken)
     assert [(row["route"], row["tokens"], row["samples"], row["passes"]) for row in timed] == [
-        (route, *case, 4) for route in ("default", "evoformer") for case in ((12, 1), (20, 2))
+        (route, *case, 4) for route in ("default", "fast") for case in ((12, 1), (20, 2))
     ], done.stderr
     for row in timed:
         assert min(row["seconds"].values()) > 0
         times = " | ".join(f"{seconds:.2f}" for seconds in row["seconds"].values())
         case = f"{row['tokens']}x{row['samples']}"
         assert f"| boltz | {case} | {row['route']} | {times} |" in done.stdout
-    assert "[boltz, evoformer] evoformer: served " in done.stderr
+    assert "[boltz, fast] evoformer: served " in done.stderr and "the fast mode" in done.stderr
     assert "[boltz, default]" not in done.stderr
 
 

@@ -21,12 +21,12 @@ def test_an_unmodified_program_gets_all_three_layers(tmp_path, capsys):
     program = "import torch; from openfold.model.block import Block; Block()(torch.ones(3, 3, 16))"
     write(tmp_path, FILES | {"predict.py": program})
     variables = {"EVOFORMER_LOG": "log", "SLURM_JOB_ID": "41", "PYTHONPATH": str(PACKAGE.parent)}
-    command = [sys.executable, "-m", "evoformer", "run", "predict.py"]
+    command = [sys.executable, "-m", "evoformer", "run", "--precision", "fast", "predict.py"]
     environment = os.environ | variables | {"EVOFORMER_REPLACE": ""}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.stderr.endswith(
         "evoformer: served 3 calls (transition 1, triangle_multiplicative_update 1, "
-        "triangle_self_attention 1) on the CPU\n"
+        "triangle_self_attention 1) on the CPU, in the fast mode\n"
     )
     (line,) = lines(tmp_path / "log")
     assert (line["job"], line["model"], line["gpu"]) == ("41", "openfold", None)
@@ -42,6 +42,13 @@ def test_the_line_and_the_log_say_what_was_replayed(installed):
     installed.run(CALL, EVOFORMER_LOG="log")
     counts = [line["replayed"] for line in lines(installed.folder / "log")]
     assert counts == [{"steps": 1980, "blocks": 1}, {"steps": 0, "blocks": 0}]
+
+
+def test_the_line_and_the_log_name_the_fast_mode(installed):
+    code = f"{CALL}_usage.speak_at_exit(); _usage.precision = 'fast'"
+    assert installed.run(code, EVOFORMER_LOG="log").stderr.endswith("the CPU, in the fast mode\n")
+    installed.run(CALL, EVOFORMER_LOG="log")
+    assert [line["precision"] for line in lines(installed.folder / "log")] == ["fast", "model"]
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,6 @@ class Attention {
     const u32 blocks = ceil_div(p.tokens, kQueries), sample = blockIdx.x % p.samples;
     const u32 block = blockIdx.x / p.samples % blocks, plane = blockIdx.x / p.samples / blocks;
     const u32 complex = plane / p.heads, head = plane % p.heads;
-    is_first_sample_ = sample == 0;
     first_line_ = i64{complex * p.samples + sample} * p.tokens;
     first_query_ = block * kQueries + threadIdx.x / 32 * Rows * kStrip;
     column_ = head * Width + Mma::lane() % 4 * 2, hidden_ = p.heads * Width;
@@ -35,8 +34,6 @@ class Attention {
 
   __device__ __forceinline__ void run() {
     const int stages = ceil_div(p.key_count, kKeys);
-#pragma unroll 1
-    for (int stage = 0; stage < min(kPrefetchedStages, stages); ++stage) prefetch_bias(stage);
     ptx::wait_for_previous_kernel();
     ptx::let_next_kernel_start();
 
@@ -51,7 +48,6 @@ class Attention {
       SharedCopy::wait();
       __syncthreads();
       if (stage + 1 < stages) load_keys(stage + 1), bias_ += kTiles * kTileValues;
-      if (stage + kPrefetchedStages < stages) prefetch_bias(kPrefetchedStages - 1);
 #pragma unroll
       for (int t = 0; t < kTiles; ++t) {
         const T* const keys = shared_keys(stage) + t * kTileKeys * kRow;
@@ -76,7 +72,6 @@ class Attention {
   static constexpr int kQueries = Warps * Rows * kStrip, kThreads = 32 * Warps;
   static constexpr int kKeys = stage_keys(kIsExact), kTiles = kKeys / kTileKeys;
   static constexpr int kRow = kPitch<T, Width>, kMatrix = kKeys * kRow;
-  static constexpr int kPrefetchedStages = 256 / kKeys;
   // A row's maximum is found again only when a logit passes it by this much.
   static constexpr float kSlack = kIsExact ? 2.0f : 8.0f;
 
@@ -104,25 +99,12 @@ class Attention {
     }
   }
 
-  // From the stage that bias_ is at. Each lane takes a line of its own, since L1 spends a cycle on
-  // every lane of a prefetch. One sample does it for all.
-  __device__ __forceinline__ void prefetch_bias(int stage) const {
-    constexpr int kLine = 128 / sizeof(Sum), kLines = Rows * kStrip * kTileKeys / kLine;
-    const int lane = Mma::lane(), tile = stage * kTiles + lane / kLines;
-    if (lane < kTiles * kLines && is_first_sample_) {
-      ptx::prefetch_line(bias_ - 8 * lane + tile * kTileValues + lane % kLines * kLine);
-    }
-  }
-
+  // The tile counts from the stage that bias_ is at.
   __device__ __forceinline__ void load_bias(Bias& bias, int tile) const {
 #pragma unroll
     for (int i = 0; i < 2 * Rows; ++i) {
-      bias[i / 2][i % 2] = tokenwise::load<Sum, 8>(bias_of(i / 2, i % 2, tile), 0);
+      bias[i / 2][i % 2] = tokenwise::load<Sum, 8>(bias_, tile * kTileValues + 8 * i * kTileKeys);
     }
-  }
-
-  __device__ __forceinline__ const Sum* bias_of(int r, int half, int tile) const {
-    return bias_ + tile * kTileValues + (r * kStrip + 8 * half) * kTileKeys;
   }
 
   __device__ __forceinline__ int query_of(int r, int half) const {
@@ -316,7 +298,6 @@ class Attention {
   const Sum* bias_;
   i64 first_line_;
   int first_query_, hidden_;
-  bool is_first_sample_;
   int column_;  // the lane's first
   float scales_[Rows][2], tops_[Rows][2];
   float sums_[Rows][2];                 // of the lane's own weights

@@ -101,7 +101,7 @@ constexpr int stage_keys(bool is_exact) { return is_exact ? kTileKeys : 2 * kTil
 
 constexpr BlockShape attention_shape(AttentionTiling tiling, bool is_exact) {
   const int row_bytes = (1 + is_exact) * padded_row_bytes(Precision::f16, tiling.width);
-  const int resident = tiling.warps == 2 ? 6 : is_exact ? 2 : tiling.strips == 2 ? 3 : 4;
+  const int resident = tiling.warps == 2 ? 6 : is_exact || tiling.strips == 2 ? 2 : 4;
   return {32 * tiling.warps, resident, (tiling.queries() + 4 * stage_keys(is_exact)) * row_bytes};
 }
 

@@ -53,7 +53,8 @@ class Forward:
     def _conditioning(self) -> Iterator[_Product]:
         sums, moments = self.views["conditioning"], self.views["moments"]
         weights, columns = self.views["conditioning_lines"], self.views["conditioning_columns"]
-        layers, width, step = *weights.shape[:2], len(weights)
+        layers, width, _ = weights.shape
+        step = layers
         if is_changing := sums is None:
             condition = self.views["condition"]
             operand, moments = self.arithmetic.normalise_condition(condition, self.views)

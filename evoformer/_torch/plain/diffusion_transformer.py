@@ -71,7 +71,7 @@ def _standardised(x: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
 def _add_and_normalise(problem: Lines, t: dict[str, Tensor]) -> None:
     def by_sample(matrix: Tensor) -> Tensor:
         batch = problem.lines // (problem.samples * problem.tokens)
-        return matrix.unflatten(0, (batch, -1, problem.tokens))
+        return torch.unflatten(matrix, 0, (batch, -1, problem.tokens))
 
     def conditioned(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
         return scale.sigmoid() * _standardised(x, problem.eps)[0] + shift

@@ -95,7 +95,7 @@ def _denoise(
     given, is_fast = diffusion_conditioning, fast.is_chosen(denoiser)
     first, middle, last = [partial(_transform, t, is_fast) for t in _transformers(denoiser)]
     batch, in_float32 = len(s_trunk), partial(torch.autocast, s_trunk.device.type, enabled=False)
-    by_sample = partial(Tensor.unflatten, dim=0, sizes=(batch, -1))
+    by_sample = partial(torch.unflatten, dim=0, sizes=(batch, -1))
 
     levels = 1 if times.stride(0) == 0 else multiplicity
     singles = (single.repeat_interleave(levels, 0) for single in (s_trunk, s_inputs))

@@ -37,7 +37,7 @@ _PATIENCE, _PAUSE = 16, 256  # in verdicts, and in calls
 # Earlier versions of Dynamo cannot hand a module to a function that runs as it traces.
 _JUDGES_WHILE_TRACING = torch.__version__ >= "2.13.0a0"
 
-_guards: list["Guard"] = []
+_guards: dict[str, "Guard"] = {}  # not by number, which Dynamo would make a symbol
 _topics: set[str] = set()
 
 
@@ -77,9 +77,8 @@ class Guard:
         self._strange = tuple(n for n in self._names[1:] if n not in ours and n not in IGNORED)
         self._probed: dict[Hashable, str | None] = {}
         self._probes = 0
-        self._number = len(_guards)
-        self._slot = f"{OUR_PREFIX}finding_{self._number}"
-        _guards.append(self)
+        self._slot = f"{OUR_PREFIX}finding_{len(_guards)}"
+        _guards[self._slot] = self
 
         def forward(layer: Any, *positional: Any, **named: Any) -> Any:
             if (call := self._accepted(layer, positional, named)) is not None:
@@ -147,7 +146,7 @@ class Guard:
 
         if is_compiling:
             setting = self._setting(first, arguments) if is_clear else ()
-            choice, parts = _judge_while_tracing(self._number, layer, stranger, *setting)
+            choice, parts = _judge_while_tracing(self._slot, layer, stranger, *setting)
             tracing.read_again(layer, parts)
             forward = (None, self.replacement.forward, self.replacement.around)[choice]
         else:
@@ -235,10 +234,10 @@ class Guard:
 
 
 def _judge_while_tracing(
-    number: int, layer: nn.Module, stranger: str | None, *setting: Any
+    slot: str, layer: nn.Module, stranger: str | None, *setting: Any
 ) -> tuple[int, tracing.Outline]:
     """Which forward to run: the model's, ours, or ours around the parts."""
-    guard = _guards[number]
+    guard = _guards[slot]
     parts = guard.parts_of(layer)
     forward = guard._choose(layer, guard._judge(parts), stranger, setting)
     choices = None, guard.replacement.forward, guard.replacement.around

@@ -62,11 +62,11 @@ def uneven_units(inputs):
 
 
 def closed_norms(inputs):
-    """Far below the bound on their length, which sets their scale."""
+    """Far below the bound on their length, which sets their scale. The weights make up for it."""
     for norm in "attention", "transition":
         inputs[f"{norm}_scale_bias"] -= 7
         inputs[f"{norm}_shift_weight"] *= 1e-3
-    scaled("q_weight", "k_weight", "v_weight", "swish_weight", "up_weight", by=1e3)(inputs)
+    scaled("q_weight", "k_weight", "v_weight", "swish_weight", "up_weight", by=150)(inputs)
 
 
 VALUES = {

@@ -1,0 +1,66 @@
+"""The fast mode is only ever asked for, and changes only predictions in float32."""
+
+import copy
+
+import pytest
+import torch
+
+import evoformer
+from benchmarks.client_layer import randomise
+from evoformer import _usage, compat
+from evoformer.cli import main
+from evoformer.compat.models import fast
+from tests.compat.small_models import MASK, Z, block, fork  # noqa: F401
+
+# ruff: noqa: F811
+
+
+@pytest.fixture(autouse=True)
+def _on_the_cpu(monkeypatch):
+    monkeypatch.setattr(fast, "DEVICES", {"cpu"})
+    monkeypatch.setattr(_usage, "precision", "model")
+
+
+@torch.no_grad()
+def error_of(block, exact):
+    found = block(Z, MASK)
+    return float((found - exact).norm() / exact.norm())
+
+
+@pytest.mark.parametrize(
+    ("variable", "argument", "is_fast"),
+    [
+        ("model", None, False),
+        ("model", "fast", True),
+        ("fast", None, True),
+        ("fast", "model", False),
+    ],
+)
+def test_the_argument_overrides_the_variable(block, monkeypatch, variable, argument, is_fast):
+    monkeypatch.setattr(fast, "_DEFAULT", variable)
+    exact = copy.deepcopy(randomise(block)).double()(Z.double(), MASK.double()).detach()
+    with torch.autocast("cpu", torch.bfloat16):
+        under_autocast = error_of(block, exact)
+    evoformer.accelerate(block, precision=argument)
+    error = error_of(copy.deepcopy(block), exact)
+    assert 1e-4 < error <= under_autocast if is_fast else error < 1e-6
+    assert _usage.precision == ("fast" if is_fast else "model")
+
+
+def test_results_keep_their_dtype_and_training_its_precision(block):
+    expected = randomise(block)(Z, MASK)
+    evoformer.accelerate(block, precision="fast")
+    torch.testing.assert_close(block(Z, MASK), expected, rtol=1e-4, atol=1e-4)
+    with torch.no_grad():
+        assert block.transition(Z).dtype == torch.float32
+        assert block.double().transition(Z.double()).dtype == torch.float64
+
+
+def test_a_precision_that_we_lack_is_refused(block, monkeypatch, capsys):
+    with pytest.raises(ValueError, match="Pass 'model' or 'fast'"):
+        evoformer.accelerate(block, precision="bf16")
+    monkeypatch.setenv(compat.PRECISION_VARIABLE, " Fast\n")
+    assert compat.requested_precision() == "fast"
+    monkeypatch.setenv(compat.PRECISION_VARIABLE, "bf16")
+    assert main(["run", "false"]) == 2
+    assert "is 'bf16'. Set it to model or fast" in capsys.readouterr().err
