@@ -45,7 +45,9 @@ def test_a_layer_at_a_time_where_the_bias_is_large(package, monkeypatch):
 def test_compiled(package):
     for ours, own, arguments in transformers_of(package):
         before = _usage.calls["diffusion_transformer"]
-        assert_alike(torch.compile(ours, backend="eager", fullgraph=True)(**arguments), own(**arguments))
+        assert_alike(
+            torch.compile(ours, backend="eager", fullgraph=True)(**arguments), own(**arguments)
+        )
         assert _usage.calls["diffusion_transformer"] > before
 
 

@@ -1,5 +1,5 @@
 // Gated attention, from one product's sums to the next one's operand. A block takes some queries
-// of one head, over all the tokens or over one window's keys.
+// of one head, a strip for each warp, over all the tokens or over one window's keys.
 //
 // Keys and values are read in their units, as they lie. The keys' units go into the queries, which
 // each get a scale of their own, and the values' are in the next product's weights.
@@ -11,7 +11,7 @@
 
 namespace evo::diffusion {
 
-template <int Width, int Warps, int Rows>
+template <int Width, int Warps>
 class Attention {
  public:
   __device__ __forceinline__ explicit Attention(const AttentionParams& params) : p(params) {
@@ -20,7 +20,7 @@ class Attention {
     const u32 block = blockIdx.x / p.samples % blocks, plane = blockIdx.x / p.samples / blocks;
     const u32 complex = plane / p.heads, head = plane % p.heads;
     first_line_ = i64{complex * p.samples + sample} * p.tokens;
-    first_query_ = block * kQueries + threadIdx.x / 32 * Rows * kStrip;
+    first_query_ = block * kQueries + threadIdx.x / 32 * kStrip;
     column_ = head * Width + Mma::lane() % 4 * 2, hidden_ = p.heads * Width;
     keys_ = static_cast<const T*>(p.keys) + first_line_ * p.keys_pitch + head * Width;
     indices_ = p.indices ? p.indices + (i64{complex} * blocks + block) * p.key_count : nullptr;
@@ -33,7 +33,6 @@ class Attention {
   }
 
   __device__ __forceinline__ void run() {
-    const int stages = ceil_div(p.key_count, kKeys);
     ptx::wait_for_previous_kernel();
     ptx::let_next_kernel_start();
 
@@ -43,6 +42,7 @@ class Attention {
     for (int t = 0; t < kTiles; ++t) load_bias(bias[t], t);
     const Queries queries(stage_queries());
 
+    const int stages = ceil_div(p.key_count, kKeys);
 #pragma unroll 1
     for (int stage = 0; stage < stages; ++stage) {
       SharedCopy::wait();
@@ -51,7 +51,7 @@ class Attention {
 #pragma unroll
       for (int t = 0; t < kTiles; ++t) {
         const T* const keys = shared_keys(stage) + t * kTileKeys * kRow;
-        Fragment<kTileKeys> logits[Rows];
+        Fragment<kTileKeys> logits;
         find_logits(logits, queries, keys, bias[t]);
         load_bias(bias[t], t);
         weigh(logits);
@@ -65,11 +65,10 @@ class Attention {
   using T = Either<kIsExact && !kSplits, float, f16>;
   using Mma = WarpMma<is_same<T, f16> ? Precision::f16 : Precision::f32, T, Width>;
   static constexpr int kParts = kSplits ? 2 : 1;
-  using Queries = Strips<Mma, Rows * kParts>;
-  using Bias = tokenwise::Raw<Sum, 8>[Rows][2];
-  static_assert(Rows * kParts <= 2, "a warp's two strips are rows or parts");
+  using Queries = Strips<Mma, kParts>;
+  using Bias = tokenwise::Raw<Sum, 8>[2];  // of the lane's two rows of a tile
 
-  static constexpr int kQueries = Warps * Rows * kStrip, kThreads = 32 * Warps;
+  static constexpr int kQueries = Warps * kStrip, kThreads = 32 * Warps;
   static constexpr int kKeys = stage_keys(kIsExact), kTiles = kKeys / kTileKeys;
   static constexpr int kRow = kPitch<T, Width>, kMatrix = kKeys * kRow;
   // A row's maximum is found again only when a logit passes it by this much.
@@ -102,17 +101,17 @@ class Attention {
   // The tile counts from the stage that bias_ is at.
   __device__ __forceinline__ void load_bias(Bias& bias, int tile) const {
 #pragma unroll
-    for (int i = 0; i < 2 * Rows; ++i) {
-      bias[i / 2][i % 2] = tokenwise::load<Sum, 8>(bias_, tile * kTileValues + 8 * i * kTileKeys);
+    for (int half = 0; half < 2; ++half) {
+      bias[half] = tokenwise::load<Sum, 8>(bias_, tile * kTileValues + 8 * half * kTileKeys);
     }
   }
 
-  __device__ __forceinline__ int query_of(int r, int half) const {
-    return first_query_ + r * kStrip + 8 * half + Mma::lane() / 4;
+  __device__ __forceinline__ int query_of(int half) const {
+    return first_query_ + 8 * half + Mma::lane() / 4;
   }
 
-  __device__ __forceinline__ Projection<> projection_of(int r, int half, int column) const {
-    Projection<> projection(p.queries, first_line_ + min(query_of(r, half), p.tokens - 1));
+  __device__ __forceinline__ Projection<> projection_of(int half, int column) const {
+    Projection<> projection(p.queries, first_line_ + min(query_of(half), p.tokens - 1));
     projection.sums += column, projection.columns += column;
     return projection;
   }
@@ -133,14 +132,12 @@ class Attention {
                     (y - widen_half<f16>(high, true)) * kLowScale);
   }
 
-  // Returns the warp's strips in shared memory.
+  // Returns the warp's strip in shared memory, which any low part follows.
   __device__ __forceinline__ const T* stage_queries() {
-    T* const strips =
-        shared_keys(0) + 4 * kParts * kMatrix + threadIdx.x / 32 * Rows * kParts * kStrip * kRow;
+    T* const strip = shared_keys(0) + kParts * (4 * kMatrix + threadIdx.x / 32 * kStrip * kRow);
 #pragma unroll
-    for (int i = 0; i < 2 * Rows; ++i) {
-      const int r = i / 2, half = i % 2;
-      const Projection<> projection = projection_of(r, half, column_);
+    for (int half = 0; half < 2; ++half) {
+      const Projection<> projection = projection_of(half, column_);
       Floats<2> q[Width / 8];
       float largest = 0.0f;
 #pragma unroll
@@ -150,8 +147,8 @@ class Attention {
       }
       const float unit = power_above(quad_max<Mma>(largest)) * (1.0f / kRange);
       const float factor = inverse_of_power(unit);
-      scales_[r][half] = unit * p.scale_log2;
-      T* const own = strips + (8 * i + Mma::lane() / 4) * kRow + Mma::lane() % 4 * 2;
+      scales_[half] = unit * p.scale_log2;
+      T* const own = strip + (8 * half + Mma::lane() / 4) * kRow + Mma::lane() % 4 * 2;
 #pragma unroll
       for (int j = 0; j < Width / 8; ++j) {
         if constexpr (kSplits) {
@@ -161,95 +158,73 @@ class Attention {
           store_two(own + 8 * j, q[j][0] * factor, q[j][1] * factor);
         }
       }
-      tops_[r][half] = -3e38f, sums_[r][half] = 0.0f;
     }
-#pragma unroll
-    for (int r = 0; r < Rows * kParts; ++r) clear(out_[r]);
     __syncwarp();
-    return strips;
+    return strip;
   }
 
-  __device__ __forceinline__ void find_logits(Fragment<kTileKeys> (&logits)[Rows],
-                                              const Queries& queries, const T* keys, Bias& bias) {
-    if constexpr (kSplits) {
-      Fragment<kTileKeys> by_high[2], by_low[1];
-      queries.gemm_nt(by_high, keys);
-      queries.gemm_nt(by_low, keys + 2 * kMatrix);
+  __device__ __forceinline__ void find_logits(Fragment<kTileKeys>& logits, const Queries& queries,
+                                              const T* keys, Bias& bias) {
+    Fragment<kTileKeys> by_high[kParts], by_low[1];
+    queries.gemm_nt(by_high, keys);
+    if constexpr (kSplits) queries.gemm_nt(by_low, keys + 2 * kMatrix);
 #pragma unroll
-      for (int i = 0; i < kTileKeys / 2; ++i) {
-        const float small = by_high[1][i / 4][i % 4] + by_low[0][i / 4][i % 4];
-        logits[0][i / 4][i % 4] = fmaf(small, 1.0f / kLowScale, by_high[0][i / 4][i % 4]);
-      }
-    } else {
-      queries.gemm_nt(logits, keys);
-    }
-#pragma unroll
-    for (int i = 0; i < 2 * Rows; ++i) {
-      const int r = i / 2, half = i % 2;
-      const Floats<8> addends = bias[r][half].floats();
+    for (int half = 0; half < 2; ++half) {
+      const Floats<8> addends = bias[half].floats();
 #pragma unroll
       for (int n = 0; n < 8; ++n) {
-        float& logit = logits[r][n / 2][2 * half + n % 2];
-        logit = fmaf(logit, scales_[r][half], addends[n]);
+        const int j = n / 2, i = 2 * half + n % 2;
+        float product = by_high[0][j][i];
+        if constexpr (kSplits) {
+          product = fmaf(by_high[1][j][i] + by_low[0][j][i], 1.0f / kLowScale, product);
+        }
+        logits[j][i] = fmaf(product, scales_[half], addends[n]);
       }
     }
   }
 
   // Turns logits into weights.
-  __device__ __forceinline__ void weigh(Fragment<kTileKeys> (&logits)[Rows]) {
-    float largest[Rows][2];
-    bool has_grown = false;
+  __device__ __forceinline__ void weigh(Fragment<kTileKeys>& logits) {
+    float largest[2] = {logits[0][0], logits[0][2]};
 #pragma unroll
-    for (int i = 0; i < 2 * Rows; ++i) {
-      const int r = i / 2, half = i % 2;
-      largest[r][half] = logits[r][0][2 * half];
-#pragma unroll
-      for (int n = 1; n < 8; ++n) {
-        largest[r][half] = fmaxf(largest[r][half], logits[r][n / 2][2 * half + n % 2]);
-      }
-      has_grown |= largest[r][half] - tops_[r][half] > kSlack;
+    for (int n = 0; n < kTileKeys / 2; ++n) {
+      largest[n / 2 % 2] = fmaxf(largest[n / 2 % 2], logits[n / 4][n % 4]);
     }
-    if (__any_sync(kAllLanes, has_grown)) {
+    if (__any_sync(kAllLanes, fmaxf(largest[0] - tops_[0], largest[1] - tops_[1]) > kSlack)) {
 #pragma unroll
-      for (int i = 0; i < 2 * Rows; ++i) {
-        const int r = i / 2, half = i % 2;
-        const float top = fmaxf(tops_[r][half], quad_max<Mma>(largest[r][half]));
-        const float factor = ptx::exp2(tops_[r][half] - top);
-        tops_[r][half] = top, sums_[r][half] *= factor;
+      for (int half = 0; half < 2; ++half) {
+        const float top = fmaxf(tops_[half], quad_max<Mma>(largest[half]));
+        const float factor = ptx::exp2(tops_[half] - top);
+        tops_[half] = top, sums_[half] *= factor;
 #pragma unroll
         for (int n = 0; n < kParts * Width / 4; ++n) {
-          out_[r + n / (Width / 4)][n % (Width / 4) / 2][2 * half + n % 2] *= factor;
+          out_[n / (Width / 4)][n % (Width / 4) / 2][2 * half + n % 2] *= factor;
         }
       }
     }
+    float sums[2] = {-0.0f, -0.0f};
 #pragma unroll
-    for (int i = 0; i < 2 * Rows; ++i) {
-      const int r = i / 2, half = i % 2;
-      float sum = -0.0f;
-#pragma unroll
-      for (int n = 0; n < 8; ++n) {
-        float& weight = logits[r][n / 2][2 * half + n % 2];
-        sum += weight = ptx::exp2(weight - tops_[r][half]);
-      }
-      sums_[r][half] += sum;
+    for (int n = 0; n < kTileKeys / 2; ++n) {
+      float& weight = logits[n / 4][n % 4];
+      sums[n / 2 % 2] += weight = ptx::exp2(weight - tops_[n / 2 % 2]);
     }
+    sums_[0] += sums[0], sums_[1] += sums[1];
   }
 
-  __device__ __forceinline__ void add_values(const Fragment<kTileKeys> (&weights)[Rows],
-                                             const T* values) {
-    OperandA<Mma, kTileKeys> left[Rows * kParts];
+  __device__ __forceinline__ void add_values(const Fragment<kTileKeys>& weights, const T* values) {
+    OperandA<Mma, kTileKeys> left[kParts];
 #pragma unroll
-    for (int i = 0; i < Rows * kTileKeys / 4; ++i) {
-      const int r = i / 8, j = i % 8 / 2, half = i % 2;
-      const float x = weights[r][j][2 * half], y = weights[r][j][2 * half + 1];
+    for (int n = 0; n < kTileKeys / 4; ++n) {
+      const int j = n / 2, half = n % 2;
+      const float x = weights[j][2 * half], y = weights[j][2 * half + 1];
       if constexpr (kSplits) {
         split(x, y, left[0][j][half], left[1][j][half]);
       } else {
-        left[r][j][half] = Mma::pair(x, y);
+        left[0][j][half] = Mma::pair(x, y);
       }
     }
     if constexpr (!kIsExact) {
-      Queries::template gemm_nn<Rows>(out_, left, values);
+      Queries::template gemm_nn<1>(out_, left, values);
     } else {
       // Tensor cores truncate their sums, so a tile's share is added outside them.
       Fragment<Width> before;
@@ -264,30 +239,28 @@ class Attention {
   }
 
   __device__ __forceinline__ void finish() const {
-    Floats<2> gates[2 * Rows][Width / 8];
+    // The loads come before any store, which they could not pass.
+    Floats<2> gates[2][Width / 8];
 #pragma unroll
-    for (int i = 0; i < 2 * Rows; ++i) {
-      const Projection<> projection = projection_of(i / 2, i % 2, hidden_ + column_);
+    for (int half = 0; half < 2; ++half) {
+      const Projection<> projection = projection_of(half, hidden_ + column_);
 #pragma unroll
-      for (int j = 0; j < Width / 8; ++j) {
-        gates[i][j] = projection.template unbiased<2>(8 * j);
-      }
+      for (int j = 0; j < Width / 8; ++j) gates[half][j] = projection.template unbiased<2>(8 * j);
     }
 #pragma unroll
-    for (int i = 0; i < 2 * Rows; ++i) {
-      const int r = i / 2, half = i % 2;
-      const float share = ptx::reciprocal(quad_sum<Mma>(sums_[r][half]));
-      Sum* const result = static_cast<Sum*>(p.result) + (first_line_ + query_of(r, half)) * hidden_;
+    for (int half = 0; half < 2; ++half) {
+      const float share = ptx::reciprocal(quad_sum<Mma>(sums_[half]));
+      Sum* const result = static_cast<Sum*>(p.result) + (first_line_ + query_of(half)) * hidden_;
 #pragma unroll
       for (int j = 0; j < Width / 8; ++j) {
-        Floats<2> value = sigmoids(gates[i][j]);
+        Floats<2> value = sigmoids(gates[half][j]);
 #pragma unroll
         for (int n = 0; n < 2; ++n) {
-          float total = out_[r][j][2 * half + n];
+          float total = out_[0][j][2 * half + n];
           if constexpr (kSplits) total = fmaf(out_[1][j][2 * half + n], 1.0f / kLowScale, total);
           value[n] *= total * share;
         }
-        if (query_of(r, half) < p.tokens) store_two(result + column_ + 8 * j, value[0], value[1]);
+        if (query_of(half) < p.tokens) store_two(result + column_ + 8 * j, value[0], value[1]);
       }
     }
   }
@@ -299,14 +272,9 @@ class Attention {
   i64 first_line_;
   int first_query_, hidden_;
   int column_;  // the lane's first
-  float scales_[Rows][2], tops_[Rows][2];
-  float sums_[Rows][2];                 // of the lane's own weights
-  Fragment<Width> out_[Rows * kParts];  // the second part is of the low products
+  float scales_[2], tops_[2] = {-3e38f, -3e38f};
+  float sums_[2] = {};                // of the lane's own weights
+  Fragment<Width> out_[kParts] = {};  // the second is of the low products
 };
-
-template <const AttentionTiling& Tiling>
-__device__ __forceinline__ void attend(const AttentionParams& p) {
-  Attention<Tiling.width, Tiling.warps, Tiling.strips>(p).run();
-}
 
 }  // namespace evo::diffusion

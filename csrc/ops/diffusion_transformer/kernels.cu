@@ -27,18 +27,12 @@ EVO_LINE_KERNEL(activate_short, activate, 2 * kShortLine)
 EVO_LINE_KERNEL(activate_long, activate, 2 * kLongLine)
 
 EVO_KERNEL(attend_narrow, attention_shape(kNarrowHeads, kIsExact), const AttentionParams p) {
-  attend<kNarrowHeads>(p);
+  Attention<kNarrowHeads.width, kNarrowHeads.warps>(p).run();
 }
 
-EVO_KERNEL(attend_few, attention_shape(kFewQueries, kIsExact), const AttentionParams p) {
-  attend<kFewQueries>(p);
+EVO_KERNEL(attend_wide, attention_shape(kWideHeads, kIsExact), const AttentionParams p) {
+  Attention<kWideHeads.width, kWideHeads.warps>(p).run();
 }
-
-#ifdef EVO_MANY
-EVO_KERNEL(attend_many, attention_shape(kManyQueries, kIsExact), const AttentionParams p) {
-  attend<kManyQueries>(p);
-}
-#endif
 
 #ifdef EVO_EXACT
 EVO_LINE_KERNEL(keys_short, scale_keys, 2 * kShortLine)

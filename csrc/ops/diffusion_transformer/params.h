@@ -90,18 +90,18 @@ struct BiasParams {
 };
 
 struct AttentionTiling {
-  int width, warps, strips;  // the first is a head's, and the last a warp's
+  int width, warps;
 
-  constexpr int queries() const { return warps * strips * kStrip; }
+  constexpr int queries() const { return warps * kStrip; }
 };
-constexpr AttentionTiling kNarrowHeads{32, 2, 1}, kFewQueries{48, 4, 1}, kManyQueries{48, 4, 2};
+constexpr AttentionTiling kNarrowHeads{32, kWindow / kStrip}, kWideHeads{48, 4};
 
 // Exact operands are two float16 parts, or float32, so their stages hold half as many keys.
 constexpr int stage_keys(bool is_exact) { return is_exact ? kTileKeys : 2 * kTileKeys; }
 
 constexpr BlockShape attention_shape(AttentionTiling tiling, bool is_exact) {
   const int row_bytes = (1 + is_exact) * padded_row_bytes(Precision::f16, tiling.width);
-  const int resident = tiling.warps == 2 ? 6 : is_exact || tiling.strips == 2 ? 2 : 4;
+  const int resident = tiling.warps == 2 ? 6 : is_exact ? 2 : 4;
   return {32 * tiling.warps, resident, (tiling.queries() + 4 * stage_keys(is_exact)) * row_bytes};
 }
 

@@ -11,12 +11,12 @@ from typing import Any, NoReturn
 
 from evoformer._ops.diffusion_transformer import abi, formula
 from evoformer._ops.diffusion_transformer.forward import Forward
-from evoformer._ops.diffusion_transformer.operands import SHORTEST_SPLIT, TENSOR_CORES, Options
+from evoformer._ops.diffusion_transformer.operands import TENSOR_CORES, Options
 from evoformer._ops.diffusion_transformer.prepare import NORMS, PREPARED, Preparation
 from evoformer._ops.op import Arguments, KernelSet, Op, Trial, UnitSource, Values, unit
 from evoformer._program.recorder import Recorder, Views
 from evoformer._program.view import Shape
-from evoformer.archs.families import Family, Feature
+from evoformer.archs.families import Family
 from evoformer.runtime.abi import Type
 
 _CONDITIONED = {
@@ -93,9 +93,9 @@ class DiffusionTransformer(Op):
         if element is not Type.F32:
             return
         common = {"layers": 2, "batch": 1, "samples": 2, "condition": 24, "windows": 1, "pair": 8}
-        tokens = {"tokens": 21, "queries": 21, "keys": 21, "heads": 2, "hidden": 96}
-        tokens |= {"channels": 136, "width": SHORTEST_SPLIT}
-        yield _trial("21 tokens", common | tokens, ("keys", "atom_condition", "key_"))
+        tokens = {"tokens": 9, "queries": 9, "keys": 9, "heads": 11, "hidden": 11 * 48}
+        tokens |= {"channels": 136, "width": 264, "layers": 1}
+        yield _trial("9 tokens", common | tokens, ("keys", "atom_condition", "key_"))
         if not is_brief:
             atoms = {"tokens": 19, "queries": 32, "keys": 40, "heads": 2, "hidden": 64}
             yield _trial("19 atoms", common | atoms | {"channels": 40, "width": 48}, ("condition",))
@@ -178,12 +178,12 @@ def _check_limits(sizes: Mapping[str, int], arguments: Arguments) -> None:
 def _units(family: Family) -> Iterator[UnitSource]:
     common = ["stage_weights", "bound_norms", "stage_bias", "condition"]
     common += [f"{s}_{line}" for s in ("normalise", "activate") for line in ("short", "long")]
-    common += ["attend_narrow", "attend_few"]
+    common += ["attend_narrow", "attend_wide"]
     splits = any(map(family.has, TENSOR_CORES))
     extras = {"f32": {"EXACT": ["keys_short", "keys_long"]}}
     if splits:
         extras["f32"]["SPLITS"] = ["measure_weights", "split"]
-        extras["f16"] = {"MANY": ["attend_many"]} if family.has(Feature.CP_ASYNC) else {}
+        extras["f16"] = {}
     for precision, more in extras.items():
         stems = [*common, *(stem for stems in more.values() for stem in stems)]
         defines = f"EVO_TYPE={precision}", *(f"EVO_{name}" for name in more)

@@ -5,13 +5,12 @@ from tests.ops.diffusion_transformer.cases import Case, inputs_of, ours
 CASES = (
     Case(5),
     Case(37, 1, 2, 1, 128, 8, 4, 128, 256, 8, 70, is_chained=True, absent=()),
-    Case(3, 1, 2, 1, 768, 8, 16, 768, 1536, is_shared=True),
+    Case(67, 1, 1, 1, 768, 8, 16, 768, 1536, is_shared=True),
 )
-MANY_STRIPS = Case(17, 1, 1024, 1, 8, 8, 1, 48, 8, is_shared=True)
 
 
 def calls(precision, dtype, device):
     is_fast = precision == "f16"
-    for case in {"f32": CASES, "f16": (*CASES, MANY_STRIPS)}.get(precision, ()):
+    for case in CASES if precision in ("f32", "f16") else ():
         inputs = {name: tensor.to(device) for name, tensor in inputs_of(case).items()}
         yield f"{case}", [ours(case._replace(is_fast=is_fast), inputs)]

@@ -20,7 +20,6 @@ from tests.ops.diffusion_transformer.cases import (
     inputs_of,
     ours,
 )
-from tests.ops.diffusion_transformer.sanitize import MANY_STRIPS
 
 OPTIONAL = tuple(n for n in OP.inputs if n.endswith(("mask", "_bias", "norm_weight", "r_weight")))
 OPTIONAL = tuple(name for name in OPTIONAL if name != "pair_weight")
@@ -98,11 +97,6 @@ def test_each_family(backend, shape, splits):
 def test_the_fast_mode_has_the_error_of_tf32(backend, shape):
     case = SHAPES[shape]._replace(is_fast=True)
     assert_as_accurate(case, inputs_of(case), backend.device, in_tf32)
-
-
-def test_two_strips_for_each_warp(cuda):
-    case = MANY_STRIPS._replace(tokens=150, samples=205, is_fast=True)
-    assert_as_accurate(case, inputs_of(case), "cuda", in_tf32)
 
 
 @pytest.mark.parametrize("shape", ["usual", "atoms", "chained"])

@@ -12,20 +12,14 @@ struct Plan {
 
 int make_plan(const Problem& p, Planner& planner, Plan* plan) {
   if (p.batch < 1 || p.samples < 1 || p.tokens < 1 || p.key_count < 1 || p.heads < 1 ||
-      (p.width != kNarrowHeads.width && p.width != kFewQueries.width) ||
+      (p.width != kNarrowHeads.width && p.width != kWideHeads.width) ||
       i64{p.tokens} * p.keys_pitch >> 31) {
     return fail(planner.error, EVO_BAD_PROBLEM, "attention has no kernel for %d tokens of width %d",
                 p.tokens, p.width);
   }
-  // Two strips for each warp halve the loads of the keys, but need enough warps to fill the GPU.
-  const i64 strips = i64{p.batch} * p.samples * p.heads * ceil_div(p.tokens, kStrip);
   const bool is_narrow = p.width == kNarrowHeads.width;
-  const bool are_many = p.type == EVO_F16 && planner.features.has(kCpAsync) && strips >= 2048;
-  *plan = {p, is_narrow ? kNarrowHeads : are_many ? kManyQueries : kFewQueries};
-  use_kernel(planner, p.type,
-             is_narrow  ? "attend_narrow"
-             : are_many ? "attend_many"
-                        : "attend_few",
+  *plan = {p, is_narrow ? kNarrowHeads : kWideHeads};
+  use_kernel(planner, p.type, is_narrow ? "attend_narrow" : "attend_wide",
              attention_shape(plan->tiling, p.type == EVO_F32).shared_bytes);
   return EVO_OK;
 }
