@@ -1,6 +1,7 @@
 """The models' diffusion transformers, and their loops, in calls that a whole prediction lacks."""
 
 import copy
+import importlib
 import inspect
 from unittest import mock
 
@@ -42,13 +43,15 @@ def test_a_layer_at_a_time_where_the_bias_is_large(package, monkeypatch):
 
 @pytest.mark.parametrize("package", ["boltz", "protenix", "openfold3"])
 @torch.no_grad()
-def test_compiled(package):
+def test_compiled_as_under_lightning(package):
+    importlib.import_module("lightning")  # which wraps torch.compile
     for ours, own, arguments in transformers_of(package):
         before = _usage.calls["diffusion_transformer"]
         assert_alike(
             torch.compile(ours, backend="eager", fullgraph=True)(**arguments), own(**arguments)
         )
         assert _usage.calls["diffusion_transformer"] > before
+    torch.compiler.reset()
 
 
 @torch.no_grad()

@@ -121,6 +121,7 @@ def _unknown(part: Part, calls_every_child: bool) -> str | None:
         # Hooks keep their own state on a layer, and frameworks put flags on every module.
         unread = names - row.holds.keys() - (part.code.names - {"forward"})
         names -= {n for n in unread if part.is_intercepted or type(state.get(n)) is bool}
+        names -= unread & {"_compile_kwargs"}  # Lightning's note on all that torch.compile is given
         return sorted(names)
 
     nearest = min(map(differences, rows), key=len)
