@@ -165,7 +165,7 @@ class Attention {
 
   __device__ __forceinline__ void find_logits(Fragment<kTileKeys>& logits, const Queries& queries,
                                               const T* keys, Bias& bias) {
-    Fragment<kTileKeys> by_high[kParts], by_low[1];
+    [[maybe_unused]] Fragment<kTileKeys> by_high[kParts], by_low[1];
     queries.gemm_nt(by_high, keys);
     if constexpr (kSplits) queries.gemm_nt(by_low, keys + 2 * kMatrix);
 #pragma unroll
