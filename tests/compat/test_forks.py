@@ -154,6 +154,7 @@ CHANGES = {
         functional, "relu", functional.elu
     ),
     "a constant": lambda _, patch: patch.setattr(primitives(), "LAST", -2),
+    "a built-in": lambda _, patch: patch.setattr(primitives(), "sum", lambda _, x: x, False),
     "a bound method": _knock_out_a_head,
     "a child": lambda block, _: setattr(block.transition, "relu", nn.SiLU()),
     "an eps": lambda block, _: setattr(block.multiply.layer_norm_out, "eps", 1.0),
@@ -249,7 +250,17 @@ def compiler():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "change", ["a method", "a function", "a bound method", "a child", "an eps", "a bias", "a hook"]
+    "change",
+    [
+        "a method",
+        "a function",
+        "a built-in",
+        "a bound method",
+        "a child",
+        "an eps",
+        "a bias",
+        "a hook",
+    ],
 )
 def test_a_change_after_compiling_is_seen(block, change, compiler, monkeypatch):
     evoformer.accelerate(randomise(block))
@@ -258,6 +269,18 @@ def test_a_change_after_compiling_is_seen(block, change, compiler, monkeypatch):
     assert _usage.calls == ONE_OF_EACH
     CHANGES[change](block, monkeypatch)
     close(compiled(Z, MASK), own_result(block, Z, MASK))
+
+
+@pytest.mark.slow
+def test_a_new_global_that_no_layer_reads_is_no_change(block, compiler, monkeypatch):
+    """Dynamo adds some itself while it compiles, and raises if its new guards fail."""
+    evoformer.accelerate(block)
+    compiled = compiler(block.attend)
+    compiled(Z, MASK)
+    monkeypatch.setattr(primitives(), "unread", 1, raising=False)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        compiled(Z, MASK)
+    assert _usage.calls == {"triangle_self_attention": 2}
 
 
 @pytest.mark.slow

@@ -53,7 +53,8 @@ def read_again(layer: nn.Module, outline: Outline) -> int:
     for space, key, value in watch.entries:
         count += 1 if space[key] is value else 0
     for space, key in watch.absences:
-        count += 1 if key in space else 0
+        # Only a computed key is a constant. For any other, Dynamo guards all of a module's globals.
+        count += 1 if key + "" in space else 0
     for container, _ in watch.sizes:
         count += 1 if len(container) else 0
     for name in structure.HOOKS:
