@@ -62,7 +62,9 @@ def errors_at_each_step(name, device, monkeypatch, tokens, precision="model"):
     monkeypatch.setattr(_usage, "calls", type(_usage.calls)(int))
     seed_everything(0)
     predictor.predict(predictor.features(tokens, 1, msa_rows=8), 1, 5, 2)
-    assert _usage.calls["diffusion_transformer"] == 3 * len(errors) > 0
+    # The atoms have two transformers. A GPU's model has all 24 token layers, which go in sixes.
+    calls = 2 + (1 if device == "cpu" else 4)
+    assert _usage.calls["diffusion_transformer"] == calls * len(errors) > 0
     return errors
 
 

@@ -68,8 +68,11 @@ def test_predictions_in_a_row(trial, name):
 
 
 @pytest.mark.parametrize(("name", "samples"), [("boltz2", 3), ("boltz1", 2)])
-def test_steering_and_batches_of_samples(trial, name, samples):
+def test_steering_and_batches_of_samples(trial, name, samples, request):
     """Nine particles go in batches of five and four. Boltz-1's own cache needs even ones."""
+    # The potentials sum with atomics, and now and then two runs agree far better than most.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     options = {"use_potentials": True, "max_parallel_samples": 4, "num_gd_steps": 2}
     replayed = trial(name).expect_the_same(1, 0, samples=samples, **options)
     assert replayed["steps"] >= 2 * (STEPS - 3)
@@ -90,7 +93,8 @@ def test_our_alignment_gives_the_same_structure(trial, name, monkeypatch):
 @pytest.mark.parametrize("name", ["boltz2", "boltz2_affinity", "protenix", "openfold3"])
 def test_our_sampler_gives_the_same_structure_and_leaves_the_same_stream(trial, name, monkeypatch):
     trial = trial(name)
-    trial.predictor.matmul_precision = "highest"
+    # All in float32: bfloat16 would turn the noise of Protenix's atomics into another trunk.
+    trial.predictor.matmul_precision, trial.predictor.uses_autocast = "highest", False
     take = samplers._Steps.take
     with mock.patch.object(samplers._Steps, "take", side_effect=take, autospec=True) as ours:
         found, draw = trial.predict(True, 1, 0, samples=3)

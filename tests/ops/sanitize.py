@@ -22,12 +22,12 @@ PRECISIONS = {"f16": F16, "bf16": BF16, "f32": F32, "tf32": F32}
 
 def _multiply_on_the_cpu(problem, a, b, result):
     total = result.cpu()
-    plain.basic.multiply(problem, a.cpu(), b.cpu(), total)
+    plain.basic.multiply(problem, a.cpu().float() / 2**problem.halvings, b.cpu(), total)
     result.copy_(total)
 
 
 @contextlib.contextmanager
-def _for_the_sanitizers():
+def for_the_sanitizers():
     """The same steps, but memcheck can see an overrun only if each buffer is an allocation.
 
     Products run on the CPU: under racecheck, a plain one in float16 faults on Hopper.
@@ -48,7 +48,7 @@ def _for_the_sanitizers():
         yield
 
 
-@_for_the_sanitizers()
+@for_the_sanitizers()
 def main(argv=None):
     names = sorted(path.parent.name for path in Path(__file__).parent.glob("*/sanitize.py"))
     parser = argparse.ArgumentParser(description="Tiny calls for compute-sanitizer.")

@@ -62,9 +62,10 @@ def uneven_units(inputs):
 
 def closed_norms(inputs):
     """Far below the bound on their length, which sets their scale. The weights make up for it."""
-    for norm in "attention", "transition":
-        inputs[f"{norm}_scale_bias"] -= 7
-        inputs[f"{norm}_shift_weight"] *= 1e-3
+    for norm in "attention", "key", "transition":
+        if f"{norm}_scale_bias" in inputs:
+            inputs[f"{norm}_scale_bias"] -= 7
+            inputs[f"{norm}_shift_weight"] *= 1e-3
     scaled("q_weight", "k_weight", "v_weight", "swish_weight", "up_weight", by=150)(inputs)
 
 

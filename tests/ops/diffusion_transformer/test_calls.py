@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from evoformer._torch.routing import HAS_CUSTOM_OPS
+from tests.ops import sanitize
 from tests.ops.diffusion_transformer.cases import Case, inputs_of, ours
 
 
@@ -57,3 +58,12 @@ def test_it_compiles_to_one_graph():
     inputs = inputs_of(Case())
     compiled = torch.compile(partial(ours, Case()), backend="aot_eager", fullgraph=True)
     assert torch.equal(compiled(inputs), ours(Case(), inputs))
+
+
+def test_the_sanitizers_way_of_running_gives_the_same(one_family):
+    """It has products of its own, whose float16 sums must be scaled as cuBLAS's are."""
+    case = Case(5, is_fast=True)
+    inputs = {name: tensor.to(one_family.device) for name, tensor in inputs_of(case).items()}
+    expected = ours(case, inputs)
+    with sanitize.for_the_sanitizers():
+        assert (ours(case, inputs) - expected).norm() < 1e-3 * expected.norm()
