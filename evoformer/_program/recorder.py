@@ -179,47 +179,42 @@ class Recorder:
                 source = self.sum(source, axis)
         return source.view(*shape)
 
-    def product(self, a: View, b: View, result: View | None = None, *, adds: bool = False) -> View:
-        """a @ b, for matrices or batches of them. A result that is given may be float32."""
+    def product(
+        self, a: View, b: View, result: View | None = None, *, adds: bool = False, halvings: int = 0
+    ) -> View:
+        """a @ b, for matrices or batches of them. A result that is given may be float32.
+
+        The sums are halved so many times before they are rounded, or added to the result.
+        """
         result = result or self.empty(a.type, *a.shape[:-1], b.shape[-1])
         if result.rank == 3:
             a, b = (side.expand(len(result), *side.shape[-2:]) for side in (a, b))
             if len(result) == 1:
-                return self.product(a[0], b[0], result[0], adds=adds)[None]
+                return self.product(a[0], b[0], result[0], adds=adds, halvings=halvings)[None]
         if not result.size:
             return result
         if self._gpu is None:
-            self.launch(
-                Product(flags=ProductFlag.ADDS * adds), {"a": a, "b": b}, {"result": result}
-            )
+            problem = Product(flags=ProductFlag.ADDS * adds, halvings=halvings)
+            self.launch(problem, {"a": a, "b": b}, {"result": result})
             return result
         # Before Ampere, cuBLAS takes bfloat16 only in single products with a bfloat16 result.
         is_narrow = a.type is Type.BF16 and not self._gpu.is_ampere_or_later
         if is_narrow and result.rank == 3:
-            self._multiply_widened(a, b, result, adds)
+            self._multiply_widened(a, b, result, adds, halvings)
         elif not (_pitch(result) or _pitch(result.T)) or (is_narrow and result.type is not a.type):
-            self.copy(self.product(a, b), result, adds=adds)
+            self.copy(self.product(a, b, halvings=halvings), result, adds=adds)
         elif not a.size:
             adds or self.fill(result, 0)
         elif result.rank == 3:
-            self._multiply(a, b, result, adds)
+            self._multiply(a, b, result, adds, halvings)
         else:
             for part in safe_parts(len(b), result.size):
                 self._multiply(
-                    a[None, :, part], b[None, part], result[None], adds or part.start > 0
+                    a[None, :, part], b[None, part], result[None], adds or part.start > 0, halvings
                 )
         return result
 
-    def scaled_product(self, a: View, b: View, result: View, halvings: int) -> View:
-        """The sums are halved so many times before they are rounded. For float16, on a GPU."""
-        first = len(self.steps)
-        self.product(a, b, result)
-        for step in self.steps[first:]:
-            if isinstance(step.work, Product):
-                step.work.halvings = halvings
-        return result
-
-    def _multiply_widened(self, a: View, b: View, result: View, adds: bool) -> None:
+    def _multiply_widened(self, a: View, b: View, result: View, adds: bool, halvings: int) -> None:
         """A few at a time keep the float32 copies small."""
         chunks = [whole.chunk(_WIDENED_PARTS) for whole in (a, b, result)]
         rooms = [self.empty(Type.F32, *parts[0].shape) for parts in chunks]
@@ -230,10 +225,11 @@ class Recorder:
         ]
         for left, right, part in zip(*chunks, strict=True):
             wide_left, wide_right, total = (room[: len(part)] for room in rooms)
-            self._multiply(self.copy(left, wide_left), self.copy(right, wide_right), total, False)
+            sides = self.copy(left, wide_left), self.copy(right, wide_right)
+            self._multiply(*sides, total, False, halvings)
             self.copy(total, part, adds=adds)
 
-    def _multiply(self, a: View, b: View, result: View, adds: bool) -> None:
+    def _multiply(self, a: View, b: View, result: View, adds: bool, halvings: int) -> None:
         if not _pitch(result):
             a, b, result = b.T, a.T, result.T
         a, b = (side if _pitch(side) or _pitch(side.T) else self.clone(side) for side in (a, b))
@@ -244,7 +240,8 @@ class Recorder:
         )
         pitches = [_pitch(side) or _pitch(side.T) for side in (a, b, result)]
         steps = [side.strides[0] for side in (a, b, result)]
-        problem = Product(*result.shape, a.shape[-1], *pitches, *steps, a.type, result.type, flags)
+        sizes = *result.shape, a.shape[-1]
+        problem = Product(*sizes, *pitches, *steps, a.type, result.type, flags, halvings)
         self.launch(problem, {"a": a, "b": b}, {"result": result})
 
     def _reduce(self, source: View | None, result: View, initial: float, adds: bool) -> View:

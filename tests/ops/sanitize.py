@@ -22,7 +22,7 @@ PRECISIONS = {"f16": F16, "bf16": BF16, "f32": F32, "tf32": F32}
 
 def _multiply_on_the_cpu(problem, a, b, result):
     total = result.cpu()
-    plain.basic.multiply(problem, a.cpu().float() / 2**problem.halvings, b.cpu(), total)
+    plain.basic.multiply(problem, a.cpu(), b.cpu(), total)
     result.copy_(total)
 
 

@@ -40,9 +40,7 @@ class Arithmetic:
     def project(self, operand: View, weights: View) -> View:
         """Sums of this precision's type, for an operand whose lines have a bound."""
         sums = self.r.empty(self.type, *operand.shape[:-1], weights.shape[-2])
-        if self.is_exact:
-            return self.r.product(operand, weights.T, sums)
-        return self.r.scaled_product(operand, weights.T, sums, RANGE_BITS)
+        return self.r.product(operand, weights.T, sums, halvings=0 if self.is_exact else RANGE_BITS)
 
     def normalise_condition(self, condition: View, prepared: Views) -> tuple[View, View]:
         """An operand, and its moments. Samples that share a condition share its lines."""

@@ -17,4 +17,6 @@ def reduce(problem: Reduction, result: Tensor, source: Tensor | None = None) -> 
 def multiply(problem: Product, a: Tensor, b: Tensor, result: Tensor) -> None:
     """Most CPUs multiply 16-bit matrices slowly, and old versions of torch cannot at all."""
     total = a.to(wide(a.dtype)) @ b.to(wide(a.dtype))
+    if problem.halvings:
+        total /= 2**problem.halvings
     result.add_(total) if problem.flags & ProductFlag.ADDS else result.copy_(total)

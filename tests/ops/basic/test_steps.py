@@ -109,8 +109,10 @@ def test_products_in_any_layout(backend, batch, dtype):
         adds, result_dtype = turn % 2 == 0, F32 if turn % 3 == 0 else dtype
         given = a.to(dtype), b.to(dtype), start.to(result_dtype, copy=True)
         given = [arrange(tensor) for arrange, tensor in zip(layouts, given, strict=True)]
-        recorded(lambda r, *views, adds=adds: [r.product(*views, adds=adds)], *given)
-        assert torch.equal(given[2].double(), a.double() @ b.double() + start * adds), turn
+        options = {"adds": adds, "halvings": int(turn % 5 == 0)}
+        recorded(lambda r, *views, options=options: [r.product(*views, **options)], *given)
+        expected = a.double() @ b.double() / 2 ** options["halvings"] + start * adds
+        assert torch.equal(given[2].double(), expected), turn
 
 
 def test_a_batch_may_share_one_side(backend):
@@ -130,6 +132,12 @@ def test_a_product_follows_torchs_tf32_setting_and_leaves_it_alone(cuda):
         with matmul_precision("high"):
             assert min(errors()) > 1e-2
     assert max(errors()) < 1e-3
+
+
+def test_sums_are_halved_before_they_are_rounded(backend):
+    a = torch.full((8, 8), 1024.0, dtype=F16, device=backend.device)
+    (got,) = recorded(lambda r, x: [r.product(x, x, halvings=15)], a)
+    assert got.dtype is F16 and got.eq(256).all()
 
 
 def test_a_long_sum_may_exceed_float16(backend):
