@@ -58,7 +58,8 @@ __device__ __forceinline__ void add_and_normalise(const LineParams& p) {
   const u32 complex = token / p.tokens;
   const i64 line = token + i64{complex * (p.samples - 1) + sample} * p.tokens;
   const i64 condition = p.conditions == p.lines ? line : token;
-  Line<Longest> x(p.channels, [&](int c) { return read(p.x, line * p.channels + c); });
+  const auto read_x = [&](int c) { return read(p.x, line * p.channels + c); };
+  Line<Longest> x(p.channels, read_x);
 
   if (p.product.sums) {
     const Projection<float> update(p.product, line);
@@ -82,6 +83,7 @@ __device__ __forceinline__ void add_and_normalise(const LineParams& p) {
     const Projection<> norms(p.norms, condition);
     const float factor = kRange / p.bounds[0];
     Line<Longest> standardised = x;
+    if (p.is_parallel) standardised = Line<Longest>(p.channels, read_x);
     standardised.standardise(p.eps);
     Line<Longest> y = standardised;
     scale_and_shift(y, norms, 0, p.channels);
@@ -109,6 +111,33 @@ __device__ __forceinline__ void activate(const LineParams& p) {
         [&](Vector& vector, int c) { vector = vector * projection.unbiased(2 * p.channels + c); });
   }
   hidden.write(p.operand, warp_index(), 0.0f);
+}
+
+// Layer norms over all the heads' queries and keys, in place. A warp takes one projection of a
+// line. They then suit the columns of `norms`, with no line scales, so exact gates and values are
+// rewritten too.
+template <int Longest>
+__device__ __forceinline__ void normalise_heads(const LineParams& p) {
+  if (!begin_line(p)) return;
+  const u32 parts = p.product.pitch / p.channels, part = u32(warp_index()) % parts;
+  const bool has_norm = part % 2 == 0;
+  if (!has_norm && !kIsExact) return;
+  const Projection<> projection(p.product, u32(warp_index()) / parts), normed(p.norms, 0);
+  const int first = part * p.channels;
+  Line<Longest> heads(p.channels, [&](int c) { return projection.at(first + c); });
+  if (has_norm) {
+    heads.standardise(p.eps);
+    heads.each([&](Vector& vector, int c) {
+      const Vector gains = normed.of_columns(kGains, first + c);
+      const Vector offsets = normed.of_columns(kOffsets, first + c);
+      const Vector scales = normed.of_columns(kScales, first + c);
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        vector[i] = fmaf(vector[i], gains[i], offsets[i]) * inverse_of_power(scales[i]);
+      }
+    });
+  }
+  heads.template store<Sum>(p.result, warp_index());
 }
 
 // Writes exact keys and values in their units, as a float16 product gives its own.

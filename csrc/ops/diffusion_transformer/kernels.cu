@@ -25,6 +25,8 @@ EVO_LINE_KERNEL(normalise_short, add_and_normalise, kShortLine)
 EVO_LINE_KERNEL(normalise_long, add_and_normalise, kLongLine)
 EVO_LINE_KERNEL(activate_short, activate, 2 * kShortLine)
 EVO_LINE_KERNEL(activate_long, activate, 2 * kLongLine)
+EVO_LINE_KERNEL(heads_short, normalise_heads, kShortLine)
+EVO_LINE_KERNEL(heads_long, normalise_heads, kLongLine)
 
 EVO_KERNEL(attend_narrow, attention_shape(kNarrowHeads, kIsExact), const AttentionParams p) {
   Attention<kNarrowHeads.width, kNarrowHeads.warps>(p).run();

@@ -31,8 +31,8 @@ struct Operand {
   const float* balance;
 };
 
-// The rows of a Product's columns.
-enum ColumnRow { kScales, kBiases, kWeightSums, kUnits, kColumnRows };
+// The rows of a Product's columns. Only normed heads have the last two.
+enum ColumnRow { kScales, kBiases, kWeightSums, kUnits, kGains, kOffsets };
 
 // cuBLAS's sums of two Operands, and what turns them into a projection.
 struct Product {
@@ -56,6 +56,7 @@ struct LineParams {
   int lines, channels, samples, tokens;
   int conditions;  // the number of their lines
   int key_norm;
+  bool is_parallel;  // the norm is of x as it was before the update
   float eps;
 };
 

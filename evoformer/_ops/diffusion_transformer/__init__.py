@@ -3,7 +3,7 @@
 Each weight is a stack of all the layers'. Tokens have a `condition`, and attend to all the others.
 Atoms have an `atom_condition`, and attend in windows of 32 to their `keys`, where a negative index
 stands for a key and a value of zeros. `pair` is the bias of each layer and head or, with a
-`pair_weight`, what that projects.
+`pair_weight`, what that projects. RF3 has layer norms over its projected queries and keys.
 """
 
 from collections.abc import Iterator, Mapping
@@ -25,9 +25,12 @@ _CONDITIONED = {
     "scale_bias": ("channels",),
     "shift_weight": ("channels", "condition"),
 }
+# Layer norms over all the heads' projected queries, and keys.
+HEAD_NORMS = "q_norm_weight", "k_norm_weight", "q_norm_bias", "k_norm_bias"
 _OF_A_LAYER = {
     **{f"{name}_weight": ("hidden", "channels") for name in ("q", "k", "v", "gate")},
     "q_bias": ("hidden",),
+    **dict.fromkeys(HEAD_NORMS, ("hidden",)),
     "out_weight": ("channels", "hidden"),
     # The hidden units are silu(swish) * up, and in Boltz a third factor too.
     **{f"{name}_weight": ("width", "channels") for name in ("swish", "up", "factor")},
@@ -112,7 +115,8 @@ def _trial(where: str, sizes: Mapping[str, int], absent: tuple[str, ...]) -> Tri
             values = Values(shape, Type.F32, deviation, dropped=0.2 if name == "mask" else None)
         if not name.startswith(absent):
             inputs[name] = values
-    return Trial(where, inputs, Options(1e-5, sizes["heads"], False, False), has_gradients=False)
+    options = Options(1e-5, sizes["heads"], False, False, False)
+    return Trial(where, inputs, options, has_gradients=False)
 
 
 def _sizes(arguments: Any, options: Options) -> dict[str, int]:
@@ -122,6 +126,9 @@ def _sizes(arguments: Any, options: Options) -> dict[str, int]:
         raise ValueError("tokens need a condition, and atoms an atom_condition and keys. Give one.")
     if (arguments["key_scale_weight"] is None) != (arguments["key_shift_weight"] is None):
         raise ValueError("the keys' norm has a scale or a shift alone. Give both, or neither.")
+    of_norms = [arguments[name] is not None for name in HEAD_NORMS]
+    if any(of_norms) and not all(of_norms[:2]):
+        raise ValueError("the heads' norms need q_norm_weight and k_norm_weight. Give both.")
     sizes = {"heads": options.heads}
     for name, axes in AXES.items():
         if (argument := arguments[name]) is None:
@@ -177,7 +184,8 @@ def _check_limits(sizes: Mapping[str, int], arguments: Arguments) -> None:
 
 def _units(family: Family) -> Iterator[UnitSource]:
     common = ["stage_weights", "bound_norms", "stage_bias", "condition"]
-    common += [f"{s}_{line}" for s in ("normalise", "activate") for line in ("short", "long")]
+    of_lines = "normalise", "activate", "heads"
+    common += [f"{stem}_{line}" for stem in of_lines for line in ("short", "long")]
     common += ["attend_narrow", "attend_wide"]
     splits = any(map(family.has, TENSOR_CORES))
     extras = {"f32": {"EXACT": ["keys_short", "keys_long"]}}

@@ -11,7 +11,7 @@ HEAD_WIDTHS = 32, 48  # atoms have only the first
 VECTOR = 8  # of float16s, for cuBLAS's fastest kernels
 PADDED_KEYS, WINDOW = 64, 32
 RANGE_BITS = 15
-SCALES, BIASES, WEIGHT_SUMS, UNITS = range(4)  # the rows of a product's columns
+SCALES, BIASES, WEIGHT_SUMS, UNITS, GAINS, OFFSETS = range(6)  # the rows of a product's columns
 NO_KEY_NORM, KEY_NORM_OF_X, KEY_NORM_OF_QUERIES = range(3)
 
 
@@ -53,6 +53,7 @@ class LineKernel(enum.IntEnum):
     ACTIVATE = 2
     KEYS = 3
     SPLIT = 4
+    HEADS = 5
 
 
 class Lines(StepProblem):
@@ -65,7 +66,7 @@ class Lines(StepProblem):
     enums = (LineKernel,)
 
     _fields_ = (
-        *_integers("kernel type lines channels samples tokens conditions key_norm"),
+        *_integers("kernel type lines channels samples tokens conditions key_norm is_parallel"),
         *_integers("pitch columns_pitch gates_pitch norms_pitch conditioning_columns_pitch"),
         ("eps", ctypes.c_double),
     )

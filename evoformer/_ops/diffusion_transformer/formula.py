@@ -34,12 +34,15 @@ def _layer(xp: Any, options: Options, t: dict[str, Any], x: Any, bias: Any) -> A
     y = others = conditioned("attention", x)
     if "key_scale_weight" in t:
         others = conditioned("key", y if options.is_chained else x)
-    by_head = (*x.shape[:3], options.heads, -1)
-    q, k, v = (linear(t, n, y if n == "q" else others).reshape(by_head) for n in "qkv")
+    q, k, v = (linear(t, name, y if name == "q" else others) for name in "qkv")
+    if "q_norm_weight" in t:
+        q, k = norm(xp, t, "q_norm", q, options.eps), norm(xp, t, "k_norm", k, options.eps)
+    q, k, v = (side.reshape(*x.shape[:3], options.heads, -1) for side in (q, k, v))
     attended = _attend(xp, t, q, k, v, bias).reshape(*x.shape[:3], -1)
-    x = x + gated("attention", linear(t, "out", attended * sigmoid(xp, linear(t, "gate", y))))
+    update = gated("attention", linear(t, "out", attended * sigmoid(xp, linear(t, "gate", y))))
+    x, before = x + update, x
 
-    y = conditioned("transition", x)
+    y = conditioned("transition", before if options.is_parallel else x)
     swish = linear(t, "swish", y)
     hidden = swish * sigmoid(xp, swish) * linear(t, "up", y)
     if "factor_weight" in t:

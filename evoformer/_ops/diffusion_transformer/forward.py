@@ -41,6 +41,10 @@ class Forward:
         for layer, conditioning in enumerate(self._conditioning()):
             norms, gates = conditioning.part(0, split), conditioning.part(split, split + c)
             heads = self._normalise(layer, "heads", pending, norms)
+            if normed := self.views["normed_columns"]:
+                heads = list(
+                    map(self._normalise_heads, heads, normed[:, layer].chunk(len(heads), 1))
+                )
             pending = self._gated(self._project_out(layer, self._attend(layer, heads)), gates)
             norms = conditioning.part(split + c, split + 3 * c)
             (hidden,) = self._normalise(layer, "hidden", pending, norms)
@@ -91,14 +95,21 @@ class Forward:
         key_norm = abi.KEY_NORM_OF_QUERIES if self.options.is_chained else abi.KEY_NORM_OF_X
         writes = {"operand": operand, "scales": scales, "result": self.result if pending else None}
         self._launch(
-            LineKernel.NORMALISE, self.channels, reads, writes, key_norm=key_norm * (count > 1)
-        )
+            LineKernel.NORMALISE, self.channels, reads, writes, key_norm=key_norm * (count > 1),
+            is_parallel=self.options.is_parallel and product == "hidden",
+        )  # fmt: skip
         self.x = self.result if pending else self.x
         sums = self.arithmetic.project(operand, weights.view(count, -1, weights.shape[-1]))
         return [
             _Product(sums[index], scales and scales[index], part)
             for index, part in enumerate(columns.chunk(count, 1))
         ]
+
+    def _normalise_heads(self, heads: _Product, columns: View) -> _Product:
+        hidden = self.views["normed_columns"].shape[2] // 4
+        reads, sums = heads._asdict() | {"norm_columns": columns}, heads.sums
+        self._launch(LineKernel.HEADS, hidden, reads, {"result": sums}, lines=sums.size // hidden)
+        return _Product(sums, None, columns)
 
     def _attend(self, layer: int, heads: list[_Product]) -> View:
         r, arithmetic, count = self.r, self.arithmetic, self.options.heads
@@ -145,16 +156,18 @@ class Forward:
         return self.r.product(operand, weights.T, self.r.empty(Type.F32, *self.x.shape))
 
     def _launch(
-        self, kernel: LineKernel, channels: int, reads: Views, writes: Views, key_norm: int = 0
+        self, kernel: LineKernel, channels: int, reads: Views, writes: Views, **fields: int
     ) -> None:
         def pitch(*names: str) -> int:
             return next((view.strides[0] for view in map(reads.get, names) if view), 0)
 
         moments = reads.get("moments")
         problem = Lines(
-            kernel, self.arithmetic.type, len(self.x), channels, self.samples, self.tokens,
-            moments.shape[1] if moments else 0, key_norm,
-            *map(pitch, ("sums", "columns", "gates", "norms")),
-            pitch("gate_columns", "norm_columns"), self.options.eps,
+            kernel, self.arithmetic.type, channels=channels, samples=self.samples,
+            tokens=self.tokens, conditions=moments.shape[1] if moments else 0,
+            pitch=pitch("sums"), columns_pitch=pitch("columns"), gates_pitch=pitch("gates"),
+            norms_pitch=pitch("norms"), eps=self.options.eps,
+            conditioning_columns_pitch=pitch("gate_columns", "norm_columns"),
+            **{"lines": len(self.x)} | fields,
         )  # fmt: skip
         self.r.launch(problem, reads, writes)

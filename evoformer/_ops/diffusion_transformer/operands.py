@@ -18,6 +18,7 @@ class Options(NamedTuple):
     heads: int
     is_chained: bool  # the keys' norm is of the queries' norm, and not of x
     is_fast: bool  # float16 operands, whatever the framework allows
+    is_parallel: bool  # the transition reads the layer's input, and not attention's result
 
 
 class Arithmetic:

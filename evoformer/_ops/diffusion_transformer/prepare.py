@@ -26,7 +26,7 @@ PROJECTIONS = {
 }
 PREPARED = (
     *(f"{product}_{part}" for product in PROJECTIONS for part in ("lines", "columns", "balance")),
-    *("bounds", "bias", "conditioning", "moments", "keys_of_windows"),
+    *("bounds", "bias", "conditioning", "moments", "keys_of_windows", "normed_columns"),
 )
 _BIAS_BLOCK = 2**26  # values that are projected at a time
 
@@ -46,6 +46,8 @@ class Preparation:
                 if units := self.units.get(f"{norm}_shift"):
                     reads = {"weight": units[:, None]}
                     self._launch(WeightKernel.BOUND_NORMS, reads, {"result": self.bounds[:, index]})
+        if self.views["q_norm_weight"]:
+            self.prepared["normed_columns"] = self._stage_head_norms()
         self.prepared["bias"] = self._stage_bias()
         if keys := self.views["keys"]:
             self.prepared["keys_of_windows"] = self.r.contiguous(keys)
@@ -81,6 +83,30 @@ class Preparation:
             self.units[name] = result[UNITS]
         parts = {"lines": lines, "columns": columns, "balance": balance}
         self.prepared |= {f"{product}_{part}": view for part, view in parts.items()}
+
+    def _stage_head_norms(self) -> View:
+        """The columns of the heads' product, once its queries and keys are normalised."""
+        r, hidden = self.r, self.views["q_weight"].shape[1]
+        columns = r.fill(r.empty(Type.F32, abi.OFFSETS + 1, self.layers, 4 * hidden), 0)
+        unused = r.empty(self.arithmetic.type, self.layers, 4 * hidden, abi.VECTOR)[:, :hidden]
+        for name, part in zip(PROJECTIONS["heads"], columns.split(hidden, 2), strict=True):
+            if not (gain := self.views.get(f"{name}_norm_weight")):
+                r.copy(self.units[name], part[UNITS])
+                scales = part[abi.SCALES]
+                r.fill(scales, 1) if self.arithmetic.is_exact else r.copy(self.units[name], scales)
+                continue
+            # An output is the product of (gain, offset) with (standardised, 1), which is no longer
+            # than a norm. So it gets its unit as a projection's does.
+            pairs = r.fill(r.empty(Type.F32, self.layers, hidden, abi.VECTOR), 0)
+            for index, values in enumerate((gain, self.views[f"{name}_norm_bias"])):
+                if values:
+                    r.copy(r.copy(values, part[abi.GAINS + index]), pairs[..., index])
+            self._launch(
+                WeightKernel.STAGE_WEIGHTS, {"weight": pairs},
+                {"operand": unused, "result": part[: UNITS + 1]},
+                lines_step=4 * hidden, columns_pitch=columns.strides[0], bound=hidden**0.5,
+            )  # fmt: skip
+        return columns
 
     def _source(self, name: str) -> dict[str, Any]:
         norm, _, kind = name.partition("_")

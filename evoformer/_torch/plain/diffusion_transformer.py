@@ -32,6 +32,8 @@ def run_lines(problem: Lines, **t: Tensor) -> None:
         t["operand"].copy_(normalised)
     elif problem.kernel == LineKernel.NORMALISE:
         _add_and_normalise(problem, t)
+    elif problem.kernel == LineKernel.HEADS:
+        _normalise_heads(problem, **t)
     elif problem.kernel == LineKernel.KEYS:
         t["result"].copy_(t["sums"])
     else:
@@ -68,6 +70,15 @@ def _standardised(x: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
     return ((x - mean[..., None]) / deviation[..., None]).float(), deviation, mean
 
 
+def _normalise_heads(problem: Lines, result: Tensor, **t: Tensor) -> None:
+    def with_norms(matrix: Tensor) -> Tensor:
+        return torch.unflatten(matrix, 1, (-1, problem.channels))[:, ::2]
+
+    gains, offsets = with_norms(t["norm_columns"][abi.GAINS :])
+    standardised = _standardised(with_norms(result + t["columns"][BIASES]), problem.eps)[0]
+    with_norms(result).copy_(standardised * gains + offsets)
+
+
 def _add_and_normalise(problem: Lines, t: dict[str, Tensor]) -> None:
     def by_sample(matrix: Tensor) -> Tensor:
         batch = problem.lines // (problem.samples * problem.tokens)
@@ -77,6 +88,7 @@ def _add_and_normalise(problem: Lines, t: dict[str, Tensor]) -> None:
         return scale.sigmoid() * _standardised(x, problem.eps)[0] + shift
 
     x = by_sample(t["x"])
+    before = x.clone() if problem.is_parallel else None  # the result may take its place
     if "sums" in t:
         _, deviation, mean = t["moments"][..., None]
         columns = t["gate_columns"]
@@ -86,6 +98,7 @@ def _add_and_normalise(problem: Lines, t: dict[str, Tensor]) -> None:
             update *= t["update_mask"][:, None, :, None]
         x = by_sample(t["result"]).copy_(x + update)
     if "operand" in t:
+        x = x if before is None else before
         norms = by_sample(t["norms"] + t["norm_columns"][BIASES]).split(problem.channels, -1)
         y = by_sample(t["operand"][0]).copy_(conditioned(x, *norms[:2]))
         if problem.key_norm:

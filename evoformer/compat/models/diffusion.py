@@ -13,7 +13,7 @@ from evoformer.compat.models import fused, settings
 from evoformer.compat.models.replacement import BATCH, Draw, PastLimits, Unserved
 from evoformer.compat.replay.recorder import as_one_step
 
-Options = tuple[float, int, bool, bool]
+Options = tuple[float, int, bool, bool, bool]
 SAMPLES = 3  # in an example
 WINDOW = abi.WINDOW
 
@@ -31,10 +31,12 @@ class Stack(NamedTuple):
     heads: int
     is_chained: bool = False
     is_fast: bool = False
+    is_parallel: bool = False
 
     def options(self, x: Tensor) -> Options:
         is_fast = self.is_fast or precision.autocast_dtype(x) is not None
-        return self.layers[0]["attention_norm"].eps, self.heads, self.is_chained, is_fast
+        eps = self.layers[0]["attention_norm"].eps
+        return eps, self.heads, self.is_chained, is_fast, self.is_parallel
 
 
 def conditioned(name: str, x_norm: Any, norm: Any, scale: Any, shift: Any) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from evoformer._ops.diffusion_transformer import AXES, OP, WEIGHTS
+from evoformer._ops.diffusion_transformer import AXES, HEAD_NORMS, OP, WEIGHTS
 from evoformer._torch import dispatch
 
 EPS = 1e-5
@@ -28,10 +28,14 @@ class Case(NamedTuple):
     is_chained: bool = False
     is_fast: bool = False
     absent: tuple[str, ...] = KEY_NORM
+    has_head_norms: bool = False
+    is_parallel: bool = False
 
 
 _TOKENS = Case(150, 1, 2, 2, 768, 384, 16, 768, 1536, 128)
 _ATOMS = Case(333, 1, 2, 3, 128, 128, 4, 128, 256, 16, 128, is_shared=True)
+_RF3 = {"absent": (*KEY_NORM, "factor_weight", "update_mask", "q_bias")}
+_RF3 |= {"has_head_norms": True, "is_parallel": True}
 MODELS = {
     "boltz": _TOKENS._replace(condition=768, pair=0, absent=(*KEY_NORM, "update_mask")),
     "protenix": _TOKENS._replace(absent=(*KEY_NORM, "factor_weight", "mask", "update_mask")),
@@ -39,6 +43,8 @@ MODELS = {
     "boltz atoms": _ATOMS._replace(pair=0),
     "protenix atoms": _ATOMS._replace(is_chained=True, absent=("factor_weight", "update_mask")),
     "openfold3 atoms": _ATOMS._replace(absent=("factor_weight",)),
+    "rf3": _TOKENS._replace(**_RF3),
+    "rf3 atoms": _ATOMS._replace(**_RF3),
 }
 
 
@@ -51,6 +57,8 @@ def inputs_of(case, seed=0):
     absent = {*case.absent, *(["condition"] if case.keys else ["atom_condition", "keys"])}
     inputs = {}
     for name, axes in AXES.items():
+        if name in HEAD_NORMS and not case.has_head_norms:
+            continue
         shared = {"samples": 1} if case.is_shared and "condition" in name else {}
         t = torch.randn([(sizes | shared)[axis] for axis in axes], generator=generator)
         if name.endswith("mask"):
@@ -66,7 +74,7 @@ def inputs_of(case, seed=0):
 
 
 def options_of(case):
-    return EPS, case.heads, case.is_chained, case.is_fast
+    return EPS, case.heads, case.is_chained, case.is_fast, case.is_parallel
 
 
 def ours(case, inputs):
@@ -92,6 +100,10 @@ def _layer(case, t, x, matmul):
     def norm(x, weight=None):
         return functional.layer_norm(x, x.shape[-1:], weight, None, EPS)
 
+    def projected(name, x):
+        x, gain, offset = linear(name, x), *(t.get(f"{name}_norm_{n}") for n in ("weight", "bias"))
+        return x if gain is None else functional.layer_norm(x, x.shape[-1:], gain, offset, EPS)
+
     def conditioned(name, x):
         s = norm(condition, t.get(f"{name}_norm_weight"))
         return linear(f"{name}_scale", s).sigmoid() * norm(x) + linear(f"{name}_shift", s)
@@ -114,17 +126,17 @@ def _layer(case, t, x, matmul):
     y = others = conditioned("attention", x)
     if "key_scale_weight" in t:
         others = conditioned("key", y if case.is_chained else x)
-    q = by_head(in_windows(linear("q", y)))
-    k, v = (by_head(of_keys(linear(name, others))) for name in "kv")
+    q = by_head(in_windows(projected("q", y)))
+    k, v = (by_head(of_keys(projected(name, others))) for name in "kv")
     bias = linear("pair", t["pair"]) if case.pair else t["pair"]
     bias = bias.unflatten(1, (q.shape[2], -1)).movedim(-1, 2)[:, None]
     logits = matmul(q, k.mT) / q.shape[-1] ** 0.5 + bias
     logits = logits + t["mask"][:, None, :, None, None] if "mask" in t else logits
     attended = matmul(logits.softmax(-1), v).transpose(-3, -2).flatten(-2).flatten(2, 3)
     update = linear("out", attended[:, :, : case.tokens] * linear("gate", y).sigmoid())
-    x = x + linear("attention_output", condition).sigmoid() * update
+    x, before = x + linear("attention_output", condition).sigmoid() * update, x
 
-    y = conditioned("transition", x)
+    y = conditioned("transition", before if case.is_parallel else x)
     hidden = functional.silu(linear("swish", y)) * linear("up", y)
     update = linear("down", hidden * linear("factor", y) if "factor_weight" in t else hidden)
     update = linear("transition_output", condition).sigmoid() * update

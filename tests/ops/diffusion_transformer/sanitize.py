@@ -6,6 +6,8 @@ CASES = (
     Case(5),
     Case(37, 1, 2, 1, 128, 8, 4, 128, 256, 8, 70, is_chained=True, absent=()),
     Case(67, 1, 1, 1, 768, 8, 16, 768, 1536, is_shared=True),
+    Case(5, 1, 2, keys=9, absent=(), has_head_norms=True, is_parallel=True),
+    Case(5, 1, 1, 1, 512, 8, 3, 144, 8, has_head_norms=True, is_parallel=True),
 )
 
 

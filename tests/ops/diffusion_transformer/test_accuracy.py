@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from evoformer._ops import passes
-from evoformer._ops.diffusion_transformer import OP, Options, forward, operands, prepare
+from evoformer._ops.diffusion_transformer import HEAD_NORMS, OP, Options, forward, operands, prepare
 from evoformer._torch import programs
 from tests.ops.common import matmul_precision
 from tests.ops.diffusion_transformer import cases
@@ -22,7 +22,7 @@ from tests.ops.diffusion_transformer.cases import (
 )
 
 OPTIONAL = tuple(n for n in OP.inputs if n.endswith(("mask", "_bias", "norm_weight", "r_weight")))
-OPTIONAL = tuple(name for name in OPTIONAL if name != "pair_weight")
+OPTIONAL = tuple(name for name in OPTIONAL if name not in ("pair_weight", *HEAD_NORMS[:2]))
 SHAPES = {
     "usual": Case(),
     "smallest": Case(1, 1, 1, 1, 8, 8, 1, 32, 8),
@@ -31,6 +31,8 @@ SHAPES = {
     "long lines": Case(2, 1, 1, 1, 136, 136, 3, 144, 264),
     "atoms": Case(37, 2, 2, 1, 16, 8, 2, 64, 16, keys=70, pair=4, is_shared=True, absent=()),
     "chained": Case(5, 1, 2, keys=8, is_chained=True, absent=()),
+    "normed heads": Case(9, 1, 2, 2, 40, 24, 3, 144, 16, has_head_norms=True, is_parallel=True),
+    "normed atoms": Case(5, 1, 2, keys=8, absent=("q_norm_bias",), has_head_norms=True),
 }
 
 
@@ -94,13 +96,13 @@ def test_each_family(backend, shape, splits):
     assert errors(SHAPES[shape], inputs_of(SHAPES[shape]), backend.device)[0] < 1e-6
 
 
-@pytest.mark.parametrize("shape", ["usual", "wide heads", "long lines", "atoms", "chained"])
+@pytest.mark.parametrize("shape", [name for name in SHAPES if name not in ("smallest", "bare")])
 def test_the_fast_mode_has_the_error_of_tf32(backend, shape):
     case = SHAPES[shape]._replace(is_fast=True)
     assert_as_accurate(case, inputs_of(case), backend.device, in_tf32)
 
 
-@pytest.mark.parametrize("shape", ["usual", "atoms", "chained"])
+@pytest.mark.parametrize("shape", ["usual", "atoms", "chained", "normed heads", "normed atoms"])
 def test_the_doctors_formula(shape):
     inputs = inputs_of(case := SHAPES[shape])
     found = OP.formula(torch, Options(*cases.options_of(case)), **inputs)
@@ -133,6 +135,17 @@ def test_hard_values_on_the_kernels(one_family, values, precision):
 
 
 @pytest.mark.parametrize("precision", ["highest", "high"])
+@pytest.mark.parametrize("size", [1e-7, 1e6])
+def test_the_heads_norms_keep_the_range_of_float32(one_family, size, precision):
+    inputs = inputs_of(case := Case(40, 1, 1, 1, has_head_norms=True))
+    scaled("q_weight", "q_bias", "k_weight", "k_norm_weight", "k_norm_bias", by=size)(inputs)
+    scaled("q_norm_weight", "q_norm_bias", by=1 / size)(inputs)
+    with matmul_precision(precision):
+        matmul = in_tf32 if precision == "high" else torch.matmul
+        assert_as_accurate(case, inputs, one_family.device, matmul)
+
+
+@pytest.mark.parametrize("precision", ["highest", "high"])
 @pytest.mark.parametrize("values", VALUES)
 @pytest.mark.parametrize("model", MODELS)
 def test_real_widths(cuda, model, values, precision):
@@ -141,7 +154,7 @@ def test_real_widths(cuda, model, values, precision):
         assert_as_accurate(MODELS[model], inputs, "cuda")
 
 
-@pytest.mark.parametrize("model", ["boltz", "protenix atoms"])
+@pytest.mark.parametrize("model", ["boltz", "protenix atoms", "rf3"])
 def test_real_widths_on_the_cpu(model):
     case = MODELS[model]._replace(tokens=20, layers=1)
     assert_as_accurate(case, inputs_of(case), "cpu")
@@ -188,6 +201,7 @@ def test_a_sweep_of_sizes(cuda, seed):
             heads, heads * (32 if keys else draw.choice([32, 48])),
             8 * draw.randint(8, 192), draw.choice([0, 16]), keys,
             draw.random() < 0.5, draw.random() < 0.5, False, tuple(absent),
+            draw.random() < 0.3, draw.random() < 0.3,
         )  # fmt: skip
         with matmul_precision(draw.choice(["highest", "high"])):
             assert_as_accurate(case, inputs_of(case, seed), "cuda")

@@ -7,7 +7,7 @@ import torch
 
 from evoformer._torch.routing import HAS_CUSTOM_OPS
 from tests.ops import sanitize
-from tests.ops.diffusion_transformer.cases import Case, inputs_of, ours
+from tests.ops.diffusion_transformer.cases import KEY_NORM, Case, inputs_of, ours
 
 
 @pytest.mark.parametrize(
@@ -21,6 +21,12 @@ from tests.ops.diffusion_transformer.cases import Case, inputs_of, ours
         (Case(), {"mask": lambda t: t[..., :2]}, ValueError, "mask has shape"),
         (Case(), {"condition": lambda t: None}, ValueError, "tokens need a condition"),
         (Case(absent=("key_shift_weight",)), {}, ValueError, "a scale or a shift alone"),
+        (
+            Case(has_head_norms=True, absent=(*KEY_NORM, "k_norm_weight")),
+            {},
+            ValueError,
+            "Give both",
+        ),
         (Case(), {"down_weight": lambda t: t.mT}, ValueError, r"\[layers, channels, width\]"),
         (Case(), {"k_weight": lambda t: None}, TypeError, "k_weight is a NoneType"),
         (Case(channels=36), {}, ValueError, "multiple of 8"),

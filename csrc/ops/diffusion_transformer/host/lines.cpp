@@ -16,6 +16,7 @@ int make_plan(const Problem& p, Planner& planner, Plan* plan) {
              : p.kernel == EVO_NORMALISE ? (is_short ? "normalise_short" : "normalise_long")
              : p.kernel == EVO_ACTIVATE  ? (is_short ? "activate_short" : "activate_long")
              : p.kernel == EVO_KEYS      ? (is_short ? "keys_short" : "keys_long")
+             : p.kernel == EVO_HEADS     ? (is_short ? "heads_short" : "heads_long")
                                          : "split");
   *plan = p;
   return EVO_OK;
@@ -40,6 +41,7 @@ int run(const Plan& p, const Operands& at, const Queue& queue) {
       p.tokens,
       p.conditions,
       p.key_norm,
+      p.is_parallel != 0,
       static_cast<float>(p.eps)};
   return queue.launch(0, ceil_div(p.lines, kLinesInABlock), kLineShape.threads, &params,
                       Start::early);
@@ -48,10 +50,11 @@ int run(const Plan& p, const Operands& at, const Queue& queue) {
 // clang-format off
 const evo_fact kFacts[] = {
     EVO_CONSTANT(EVO_CONDITION), EVO_CONSTANT(EVO_NORMALISE), EVO_CONSTANT(EVO_ACTIVATE),
-    EVO_CONSTANT(EVO_KEYS), EVO_CONSTANT(EVO_SPLIT),
+    EVO_CONSTANT(EVO_KEYS), EVO_CONSTANT(EVO_SPLIT), EVO_CONSTANT(EVO_HEADS),
     EVO_STRUCT(Problem), EVO_FIELD(Problem, kernel), EVO_FIELD(Problem, type),
     EVO_FIELD(Problem, lines), EVO_FIELD(Problem, channels), EVO_FIELD(Problem, samples),
     EVO_FIELD(Problem, tokens), EVO_FIELD(Problem, conditions), EVO_FIELD(Problem, key_norm),
+    EVO_FIELD(Problem, is_parallel),
     EVO_FIELD(Problem, pitch), EVO_FIELD(Problem, columns_pitch), EVO_FIELD(Problem, gates_pitch),
     EVO_FIELD(Problem, norms_pitch), EVO_FIELD(Problem, conditioning_columns_pitch),
     EVO_FIELD(Problem, eps),

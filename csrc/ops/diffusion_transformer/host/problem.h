@@ -32,10 +32,10 @@ EVO_OPERANDS(pair, mask, result);
 
 namespace evo::diffusion_lines {
 
-enum { EVO_CONDITION, EVO_NORMALISE, EVO_ACTIVATE, EVO_KEYS, EVO_SPLIT };
+enum { EVO_CONDITION, EVO_NORMALISE, EVO_ACTIVATE, EVO_KEYS, EVO_SPLIT, EVO_HEADS };
 
 struct Problem {
-  int32_t kernel, type, lines, channels, samples, tokens, conditions, key_norm;
+  int32_t kernel, type, lines, channels, samples, tokens, conditions, key_norm, is_parallel;
   int32_t pitch, columns_pitch, gates_pitch, norms_pitch, conditioning_columns_pitch;
   double eps;
 };
