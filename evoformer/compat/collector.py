@@ -3,8 +3,10 @@
 A start makes millions of objects and next to no garbage.
 """
 
+import contextlib
 import gc
 import time
+from collections.abc import Iterator
 
 _THRESHOLDS = 200_000, 100, 100
 _LONGEST = 30  # in seconds, for a program that never calls its model
@@ -27,6 +29,18 @@ def restore() -> None:
         gc.callbacks.remove(_restore_if_late)
         if gc.get_threshold() == ours:  # or the program has chosen its own since
             gc.set_threshold(*own)
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """For work whose many objects soon die. Those that met it would bring a full collection on."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _restore_if_late(*_: object) -> None:

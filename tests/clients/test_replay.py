@@ -95,8 +95,8 @@ def test_our_sampler_gives_the_same_structure_and_leaves_the_same_stream(trial, 
     trial = trial(name)
     # All in float32: bfloat16 would turn the noise of Protenix's atomics into another trunk.
     trial.predictor.matmul_precision, trial.predictor.uses_autocast = "highest", False
-    take = samplers._Steps.take
-    with mock.patch.object(samplers._Steps, "take", side_effect=take, autospec=True) as ours:
+    take = samplers.Steps.take
+    with mock.patch.object(samplers.Steps, "take", side_effect=take, autospec=True) as ours:
         found, draw = trial.predict(True, 1, 0, samples=3)
         monkeypatch.setattr(functions, "is_known", lambda _: False)
         expected, next_draw = trial.predict(False, 1, 0, samples=3)

@@ -1,9 +1,11 @@
 """A small model with every role. Each test gives its denoiser or its blocks a body of its own."""
 
+import random
+
 import torch
 from torch import nn
 
-from evoformer.compat.replay import roles
+from evoformer.compat.replay import loop, roles, sampler
 
 WIDTH, STEPS, BLOCKS = 16, 12, 6
 
@@ -72,7 +74,24 @@ class Model(nn.Module):
         return path
 
 
+class LoopingModel(Model):
+    """Its sampler is a loop like ours, whose host draws some of each step's inputs."""
+
+    def sample(self, conditioning, steps, between):
+        def step(x, level, shift):
+            noisy = x + torch.randn_like(x) * level + shift
+            return self.denoiser(noisy, t=level.repeat(3, 1, 1), conditioning=conditioning), noisy
+
+        single = conditioning["single"]
+        x = torch.randn(3, *single.shape, device=single.device)
+        levels = torch.linspace(2, 0.1, steps, device=x.device)
+        inputs = ((level, torch.tensor(random.random()).to(x.device)) for level in levels)
+        with sampler.suspended():
+            return loop.Steps(self.denoiser, step).take(x, inputs)
+
+
 for owner, role in (
+    (LoopingModel, roles.Sampler(__name__, "LoopingModel", "sample", steps="steps")),
     (Model, roles.Model(__name__, "Model")),
     (Model, roles.Sampler(__name__, "Model", "sample", steps="steps")),
     (Block, roles.Block(__name__, "Block")),

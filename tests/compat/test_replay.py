@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import random
 import threading
 import warnings
@@ -19,9 +20,17 @@ from evoformer import _usage
 from evoformer._torch.routing import HAS_CUSTOM_OPS
 from evoformer.compat import collector
 from evoformer.compat.models import fused
-from evoformer.compat.replay import VARIABLE, capture, prediction, recording, sampler, tape
+from evoformer.compat.replay import VARIABLE, capture, loop, prediction, recording, sampler, tape
 from evoformer.errors import EvoformerError
-from tests.compat.replayed_model import BLOCKS, STEPS, WIDTH, Model, usual_block, usual_step
+from tests.compat.replayed_model import (
+    BLOCKS,
+    STEPS,
+    WIDTH,
+    LoopingModel,
+    Model,
+    usual_block,
+    usual_step,
+)
 
 pytestmark = pytest.mark.skipif(not HAS_CUSTOM_OPS, reason="replay needs torch 2.4")
 
@@ -34,9 +43,9 @@ class Bench:
         self.device, self._patch, self._capsys = device, monkeypatch, capsys
         self.mode = torch.inference_mode
 
-    def model(self, *bodies, **named):
+    def model(self, *bodies, kind=Model, **named):
         torch.manual_seed(0)
-        return Model(*bodies, **named).to(self.device).eval()
+        return kind(*bodies, **named).to(self.device).eval()
 
     def templates(self, seed=0, tokens=7):
         generator = torch.Generator().manual_seed(seed)
@@ -48,7 +57,7 @@ class Bench:
         random.seed(1)
         with self.mode():
             results = model(self.templates() if templates is None else templates, **options)
-        return [*results, torch.rand(3, device=self.device), torch.rand(3)]
+        return [*results, torch.rand(3, device=self.device), torch.rand(3), random.random()]
 
     def compare(self, model, templates=None, **options):
         """Gives what was replayed, and what was said."""
@@ -137,15 +146,15 @@ def gives_nans(self, x, t, conditioning):
     return x.log()
 
 
+REPLAYED = [
+    *(usual_step, sums_into_a_constant, changes_a_constant_after_reading_it),
+    *(overwrites_its_input, returns_a_constant, draws, indexes_by_constants, sums_segments),
+    *(changes_shapes_and_types, under_autocast, calls_our_ops, gives_nans),
+]
+
+
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
-@pytest.mark.parametrize(
-    "step",
-    [
-        *(usual_step, sums_into_a_constant, changes_a_constant_after_reading_it),
-        *(overwrites_its_input, returns_a_constant, draws, indexes_by_constants, sums_segments),
-        *(changes_shapes_and_types, under_autocast, calls_our_ops, gives_nans),
-    ],
-)
+@pytest.mark.parametrize("step", REPLAYED)
 def test_a_step_is_replayed(bench, step, mode):
     bench.mode = mode
     assert bench.compare(bench.model(step)) == (ALL, "")
@@ -222,23 +231,23 @@ def runs_a_kernel_unseen(self, x, t, conditioning):
     return out + t
 
 
-@pytest.mark.parametrize(
-    ("step", "reason"),
-    [
-        (reads_a_value, "reads a changing value on the host"),
-        (catches_everything, "reads a changing value on the host"),
-        (reads_a_list, "no replay"),
-        (selects_by_value, "depends on a changing value"),
-        (counts_its_calls, "changes its own state"),
-        (keeps_a_history, "changes its own state"),
-        (keeps_a_tensor_elsewhere, "keeps a tensor"),
-        (writes_to_a_weight, "outlives the call"),
-        (writes_to_its_conditioning, "outlives the call"),
-        (draws_in_python, "random numbers on the host"),
-        (draws_from_its_own_generator, "generator of its own"),
-        (runs_a_kernel_unseen, "differed from its code"),
-    ],
-)
+REFUSED = [
+    (reads_a_value, "reads a changing value on the host"),
+    (catches_everything, "reads a changing value on the host"),
+    (reads_a_list, "no replay"),
+    (selects_by_value, "depends on a changing value"),
+    (counts_its_calls, "changes its own state"),
+    (keeps_a_history, "changes its own state"),
+    (keeps_a_tensor_elsewhere, "keeps a tensor"),
+    (writes_to_a_weight, "outlives the call"),
+    (writes_to_its_conditioning, "outlives the call"),
+    (draws_in_python, "random numbers on the host"),
+    (draws_from_its_own_generator, "generator of its own"),
+    (runs_a_kernel_unseen, "differed from its code"),
+]
+
+
+@pytest.mark.parametrize(("step", "reason"), REFUSED)
 def test_a_step_that_cannot_be_replayed_runs_as_it_is(bench, step, reason):
     replayed, said = bench.compare(bench.model(step))
     assert replayed == NO_STEPS
@@ -246,13 +255,79 @@ def test_a_step_that_cannot_be_replayed_runs_as_it_is(bench, step, reason):
     assert bench.compare(bench.model(step)) == (NO_STEPS, ""), "it is said once"
 
 
-def test_a_model_that_is_always_refused_stops_paying_for_recordings(bench):
-    model = bench.model(reads_a_value)
+LONG = loop._MOST_UNCHECKED + 4
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+@pytest.mark.parametrize("step", REPLAYED)
+def test_a_loop_replays_all_but_its_first_step(bench, step, mode):
+    bench.mode = mode
+    assert bench.compare(bench.model(step, kind=LoopingModel)) == (ALL | {"steps": STEPS - 1}, "")
+
+
+def test_a_loop_runs_its_code_twice_and_the_gpu_has_work_for_the_second(bench):
+    events = mock.Mock()
+
+    def noted(note, function):
+        return lambda *given: (note(), function(*given))[1]
+
+    model = bench.model(noted(events.code, usual_step), kind=LoopingModel)
+    model.blocks, replay = nn.ModuleList(), noted(events.replay, recording.Recording.replay)
+    with mock.patch.object(recording.Recording, "replay", replay):
+        bench.predict(model, True, steps=LONG)
+    expected = ["code", *["replay"] * loop._MOST_UNCHECKED, "code", *["replay"] * 3]
+    assert [call[0] for call in events.mock_calls] == expected
+
+
+def counts_and_reads(self, x, t, conditioning):
+    """As a cache of steps would."""
+    return reads_a_value(self, counts_its_calls(self, x, t, conditioning), t, conditioning)
+
+
+@pytest.mark.parametrize("steps", [STEPS, LONG])
+@pytest.mark.parametrize(("step", "reason"), [*REFUSED, (counts_and_reads, "its own state")])
+def test_a_loop_that_cannot_be_replayed_takes_its_steps_again(bench, step, reason, steps):
+    replayed, said = bench.compare(bench.model(step, kind=LoopingModel), steps=steps)
+    assert replayed == NO_STEPS and reason in said
+
+
+def starts_otherwise(self, x, t, conditioning):
+    is_first = conditioning.setdefault("is_first", [True])
+    x, is_first[0] = x.cos() if is_first[0] else x.sin(), False
+    return x
+
+
+def test_a_loop_whose_first_step_differs_is_recorded_again(bench):
+    model = bench.model(starts_otherwise, kind=LoopingModel)
+    assert bench.compare(model, steps=LONG) == (ALL | {"steps": LONG - 3}, "")
+
+
+@pytest.mark.parametrize("failing", [1, 2, 6, LONG - 1])
+@pytest.mark.parametrize("step", [draws, runs_a_kernel_unseen])
+def test_a_loop_that_runs_out_of_memory_still_checks_its_replays(bench, step, failing):
+    replay, count = recording.Recording.replay, itertools.count(1)
+
+    def fails_once(*given):
+        return out_of_memory() if next(count) == failing else replay(*given)
+
+    model = bench.model(step, kind=LoopingModel)
+    model.blocks = nn.ModuleList()
+    with mock.patch.object(recording.Recording, "replay", fails_once):
+        replayed, said = bench.compare(model, steps=LONG)
+    assert replayed.get("steps", 0) == (failing - 1 if step is draws else 0) and "no replay" in said
+
+
+@pytest.mark.parametrize(
+    ("kind", "step", "recordings"),
+    [(Model, reads_a_value, 3), (LoopingModel, runs_a_kernel_unseen, 6)],
+)
+def test_a_model_that_is_always_refused_stops_paying_for_recordings(bench, kind, step, recordings):
+    model = bench.model(step, kind=kind)
     model.blocks = nn.ModuleList()
     with mock.patch.object(prediction, "Recording", side_effect=recording.Recording) as record:
         for _ in range(5):
             bench.predict(model, True)
-    assert record.call_count == 3
+    assert record.call_count == recordings
 
 
 @pytest.mark.parametrize("part", ["denoiser.update", "denoiser"])
@@ -263,18 +338,19 @@ def test_a_hook_sees_every_step(bench, part):
     assert replayed == NO_STEPS and "has a hook" in said and len(seen) == 2 * STEPS
 
 
-def test_nothing_is_stale_from_one_prediction_to_the_next(bench):
-    model = bench.model()
+@pytest.mark.parametrize("kind", [Model, LoopingModel])
+def test_nothing_is_stale_from_one_prediction_to_the_next(bench, kind):
+    model, expected = bench.model(kind=kind), (ALL | {"steps": STEPS - 1 - (kind is Model)}, "")
     checkpoint = copy.deepcopy(model.state_dict())
     templates = bench.templates(1)
-    assert bench.compare(model, templates) == (ALL, "")
-    assert bench.compare(model, templates.copy_(bench.templates(2))) == (ALL, "")
+    assert bench.compare(model, templates) == expected
+    assert bench.compare(model, templates.copy_(bench.templates(2))) == expected
     for weight in model.parameters():
         weight.data.mul_(1.5)
-    assert bench.compare(model, templates) == (ALL, "")
+    assert bench.compare(model, templates) == expected
     model.load_state_dict(checkpoint)
-    assert bench.compare(model, templates) == (ALL, "")
-    assert bench.compare(model, bench.templates(3, tokens=12)) == (ALL, "")
+    assert bench.compare(model, templates) == expected
+    assert bench.compare(model, bench.templates(3, tokens=12)) == expected
 
 
 def halved(module):
@@ -439,7 +515,8 @@ def test_constants_that_would_fill_the_gpu_are_not_kept(bench, monkeypatch):
     assert not replayed and "short of memory" in said
 
 
-def test_nothing_outlives_a_prediction(bench):
+@pytest.mark.parametrize("kind", [Model, LoopingModel])
+def test_nothing_outlives_a_prediction(bench, kind):
     references, start = [], recording.Recording.__init__
 
     def noted(self, *arguments, **named):
@@ -449,7 +526,7 @@ def test_nothing_outlives_a_prediction(bench):
     gc.disable()
     try:
         with mock.patch.object(recording.Recording, "__init__", noted):
-            bench.predict(bench.model(), True)
+            bench.predict(bench.model(kind=kind), True)
         assert [reference() for reference in references] == [None, None]
     finally:
         gc.enable()

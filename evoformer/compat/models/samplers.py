@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from evoformer._torch import routing
 from evoformer.compat.models import alignment, functions, reach
 from evoformer.compat.replay import prediction, roles, sampler
-from evoformer.compat.replay.call import Call
+from evoformer.compat.replay.loop import Steps
 
 Names = dict[str, Any]
 
@@ -62,25 +62,6 @@ def _is_ours(x: Tensor) -> bool:
     return x.device.type in prediction.DEVICES and x.dtype == torch.float32
 
 
-class _Steps:
-    """`step` takes the coordinates and its own inputs, and gives the next coordinates first."""
-
-    def __init__(self, denoiser: nn.Module, step: Callable[..., tuple[Tensor, ...]]) -> None:
-        self._denoiser, self._step = denoiser, step
-
-    def take(self, x: Tensor, inputs: Iterable[tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
-        current, results = prediction.current(), (x,)
-        assert current
-        for tensors in inputs:
-            # As an argument, this object's identity stands for all else that the step reads.
-            call = Call(self._denoiser, _Steps._one, (self, results[0].contiguous(), *tensors), {})
-            results = current.step(call, is_whole=True)
-        return results
-
-    def _one(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return self._step(*tensors)
-
-
 def _levels(schedule: Tensor, gamma: float, least: float, noise: float, step: float) -> Tensor:
     """For each step: its noise level, the deviation of the noise that it adds, and its length."""
     before, after = schedule[:-1], schedule[1:]
@@ -105,7 +86,7 @@ def openfold3(home: Names, given: Names) -> Tensor | None:
         return (_advanced(noisy, denoised, levels),)
 
     table = _levels(schedule, own.gamma_0, own.gamma_min, own.noise_scale, own.step_scale)
-    return _Steps(own.diffusion_module, step).take(x, zip(table[first:]))[0]
+    return Steps(own.diffusion_module, step).take(x, zip(table[first:]))[0]
 
 
 def protenix(home: Names, given: Names) -> Tensor | None:
@@ -136,7 +117,7 @@ def protenix(home: Names, given: Names) -> Tensor | None:
             yield levels, drawn.view(*shape, 3, 3).to(single.device, non_blocking=True)
 
     atoms = given["input_feature_dict"]["atom_to_token_idx"].shape[-1]
-    steps, parts = _Steps(denoiser, step), []
+    steps, parts = Steps(denoiser, step), []
     for first in range(0, count, chunk or count):
         shape = *single.shape[:-2], min(chunk or count, count - first)
         x = schedule[0] * torch.randn(*shape, atoms, 3, device=single.device, dtype=single.dtype)
@@ -178,7 +159,7 @@ def boltz(home: Names, given: Names) -> Names | None:
     schedule = own.sample_schedule(given["num_sampling_steps"])
     table = _levels(schedule.double(), own.gamma_0, own.gamma_min, own.noise_scale, own.step_scale)
     x = schedule[0] * torch.randn(samples, mask.shape[1], 3, device=own.device)
-    x, *last = _Steps(own.score_model, step).take(x, zip(table.float()))
+    x, *last = Steps(own.score_model, step).take(x, zip(table.float()))
     if own.alignment_reverse_diff:  # it warns of a structure that is too flat, and stops at NaNs
         inspect.unwrap(home[alignment.NAME])(*(t.cpu() for t in (*last, weights, weights)))
     return {"sample_atom_coords": x, "diff_token_repr": None}

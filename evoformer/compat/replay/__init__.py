@@ -4,6 +4,7 @@ roles, which an adapter declares -> prediction, which holds all that is kept, fo
   -> series, which takes like calls from the model's code to their replay
      -> recording -> recorder -> tape, and capture
      -> state, which tells calls and modules apart
+  -> loop, which takes the steps of our own samplers, and checks them later
   -> sampler, which sees what runs between two steps
   -> templates, which computes equal ones once
 """

@@ -14,11 +14,12 @@ from torch.autograd import forward_ad
 
 from evoformer import _usage
 from evoformer._torch import routing
-from evoformer.compat import say_once
+from evoformer.compat import collector, say_once
 from evoformer.compat.replay import Refused, RefusedForNow, ShortOfMemory, capture, is_wanted, state
 from evoformer.compat.replay.call import Call
+from evoformer.compat.replay.recorder import Keep
 from evoformer.compat.replay.recording import Recording
-from evoformer.compat.replay.series import Series
+from evoformer.compat.replay.series import HastySeries, Series
 
 _Result = TypeVar("_Result")
 
@@ -70,7 +71,7 @@ class Prediction:
         self.is_replaying = is_wanted()
         self.is_sampling = False  # for enough steps to repay a recording
         self._is_busy = self._has_graphs = False
-        self._snapshots: dict[nn.Module, tuple[state.Snapshot, Hashable]] = {}
+        self._snapshots: dict[nn.Module, state.Snapshot] = {}
         self._structures: dict[Hashable, int] = {}
         self._steps: dict[Hashable, Series] = {}
         self._blocks: dict[Hashable, Series] = {}
@@ -80,21 +81,35 @@ class Prediction:
     def step(self, call: Call, is_denoiser: bool = True, is_whole: bool = False) -> Any:
         """A call that a sampler repeats. Its weights and its other arguments are constants.
 
-        A whole step draws its own noise, and no other code runs between two of its calls.
+        A whole step draws its own noise, and no other code runs between two of its calls. Its
+        replays may be unchecked, so only `loop` takes one.
         """
         work = call.run
         if self.is_sampling and self.is_plain(call):
             key = call.module, call.key()
             is_unchanged = is_whole and key in self._steps
-            snapshot, _ = (
-                self._snapshots[call.module] if is_unchanged else self.snapshot(call.module)
-            )
+            snapshot = self._snapshots[call.module] if is_unchanged else self.snapshot(call.module)
             if key in self._steps or len(self._steps) < _MOST_KINDS:
                 counted = "steps" if is_denoiser else None
-                work = partial(self._run, self._steps, key, call, snapshot, counted)
+                kind = HastySeries if is_whole else Series
+                work = partial(self._run, self._steps, key, call, snapshot, counted, kind)
             else:
                 self._say(call.module, Refused("its arguments change on each step"))
         return self.with_memory(work, call.inputs[0].device if is_whole else None)
+
+    def unchecked(self) -> HastySeries | None:
+        """The series whose last replays have not been checked yet."""
+        hasty = (series for series in self._steps.values() if isinstance(series, HastySeries))
+        return next((series for series in hasty if series.unchecked), None)
+
+    def settle(self, series: HastySeries, call: Call) -> Any:
+        """As the series does. `call` is any of its own."""
+        count = series.unchecked
+        with self._busy():
+            result = self.with_memory(series.settle, call.inputs[0].device)
+        if result is None:
+            self._count(call.module, "steps", count)
+        return result
 
     def block(self, call: Call) -> Any:
         """Blocks of one structure share a recording, of which their weights are inputs."""
@@ -103,8 +118,12 @@ class Prediction:
             or max(math.prod(t.shape[:-1]) for t in call.inputs) > _MOST_PAIRS
         ):
             return call.run()
-        snapshot, structure = self.snapshot(call.module)
-        return self._run(self._blocks, (structure, call.key()), call, snapshot, "blocks")
+        snapshot = self.snapshot(call.module)
+        if snapshot.number is None:
+            structure = snapshot.read_structure(), snapshot.obstacle
+            snapshot.number = self._structures.setdefault(structure, len(self._structures))
+        key = snapshot.number, call.key()
+        return self._run(self._blocks, key, call, snapshot, "blocks", Series)
 
     def is_plain(self, call: Call) -> bool:
         """Whether it is a prediction's call on a GPU, which nothing else is watching."""
@@ -120,16 +139,12 @@ class Prediction:
             and not (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
         )
 
-    def snapshot(self, module: nn.Module) -> tuple[state.Snapshot, Hashable]:
-        """And a short name for its structure."""
+    def snapshot(self, module: nn.Module) -> state.Snapshot:
         found = self._snapshots.get(module)
-        if not (found and found[0].holds()):
-            snapshot = state.Snapshot(module)
+        if not (found and found.holds()):
+            found = self._snapshots[module] = state.Snapshot(module)
             # What was recorded of it holds the weights that it had.
             self._forget_steps(lambda key, series: key[0] is module and bool(series.recording))
-            structure = snapshot.structure, snapshot.obstacle
-            number = self._structures.setdefault(structure, len(self._structures))
-            found = self._snapshots[module] = snapshot, number
         return found
 
     def with_memory(
@@ -190,28 +205,40 @@ class Prediction:
         call: Call,
         snapshot: state.Snapshot,
         counted: str | None,
+        kind: type[Series],
     ) -> Any:
-        kind, is_block = type(call.module), known is self._blocks
+        is_block = known is self._blocks
         weights = snapshot.weights if is_block else ()
         if snapshot.obstacle:
             self._say(call.module, Refused(snapshot.obstacle))
             return call.run()
-        if _refusals[kind] >= _MOST_REFUSALS:
+        if _refusals[type(call.module)] >= _MOST_REFUSALS:
             return call.run()
         if key not in known:
-            known[key] = Series(partial(self._record, is_block), partial(self._refuse, call.module))
-        self._is_busy = True  # so a block inside it is part of its recording
-        try:
+            known[key] = kind(partial(self._record, is_block), partial(self._refuse, call.module))
+        with self._busy():
             result, is_replayed = known[key].run(call, snapshot, weights)
-        finally:
-            self._is_busy = False
         if is_replayed:
-            _refusals[kind] = 0
-        if is_replayed and counted:
-            _usage.replayed[counted] += 1
+            self._count(call.module, counted)
         return result
 
-    def _record(self, is_block: bool, call: Call, weights: Sequence[Tensor]) -> Recording:
+    @contextlib.contextmanager
+    def _busy(self) -> Iterator[None]:
+        """So that a block inside a call is part of its recording."""
+        self._is_busy = True
+        try:
+            yield
+        finally:
+            self._is_busy = False
+
+    def _count(self, module: nn.Module, counted: str | None, replays: int = 1) -> None:
+        _refusals[type(module)] = 0
+        if counted:
+            _usage.replayed[counted] += replays
+
+    def _record(
+        self, is_block: bool, call: Call, weights: Sequence[Tensor], keep: Keep | None
+    ) -> Recording:
         kind, device = type(call.module), call.inputs[0].device
         if not routing.HAS_CUSTOM_OPS:
             raise Refused("that needs torch 2.4 or later")
@@ -223,15 +250,15 @@ class Prediction:
         size = _BLOCK_TENSORS * sum(t.nbytes for t in call.inputs) + sum(w.nbytes for w in weights)
         if is_block and not self.take_a_little(size, device):
             raise ShortOfMemory
-        with _alone:
+        with _alone, collector.paused():
             if len(_under_way) > 1:
                 raise RefusedForNow("another thread is predicting")
             if device.type != "cuda":
-                return Recording(call, weights, room=2**62)
+                return Recording(call, weights, 2**62, keep)
             self._has_graphs = True
             with torch.cuda.device(device):
                 room = int(_DENOISER_SHARE * capture.available_memory(device))
-                recording = Recording(call, weights, room)
+                recording = Recording(call, weights, room, keep)
                 recording.capture()
             return recording
 

@@ -19,12 +19,16 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from evoformer._torch import precision
 from evoformer.compat.replay import Refused, ShortOfMemory
+from evoformer.compat.replay.call import copy_of
 from evoformer.compat.replay.tape import Step, Tape, View, leaves, replaced
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+Keep = Callable[[Any], None]  # takes a copy of a call's result
 _aten = torch.ops.aten
 _INDEXING = {_aten.index, _aten.index_put, _aten.index_put_, _aten._index_put_impl_}
 _READS_ON_THE_HOST = "it reads a changing value on the host"
+_WRITES_OUTSIDE = "it writes to a tensor that outlives the call"
+_HAS_CHANGING_SHAPE = "the shape of one of its tensors depends on a changing value"
 
 _active: "Recorder | None" = None
 
@@ -48,14 +52,17 @@ def address(tensor: Tensor) -> int:
 
 
 class Recorder(TorchDispatchMode):
-    """For one call, which is a rehearsal: it is stopped before it changes anything but `inputs`."""
+    """For one call. A rehearsal is stopped before it changes anything but `inputs`."""
 
-    def __init__(self, inputs: Sequence[Tensor], room: int) -> None:
-        """It keeps at most `room` bytes."""
+    def __init__(self, inputs: Sequence[Tensor], room: int, keep: Keep | None = None) -> None:
+        """It keeps at most `room` bytes.
+
+        With `keep`, the call is no rehearsal. It runs to its end if it can, even once refused.
+        """
         super().__init__()  # type: ignore[no-untyped-call]
         self.tape, self.thread = Tape(inputs[0].device), threading.get_ident()
         self.reads: set[int] = set()  # all that was there before the call, and that it read
-        self._room, self._input_count = room, len(inputs)
+        self._room, self._input_count, self._keep = room, len(inputs), keep
         self._numbers = itertools.count(len(inputs))
         self._changing = {address(tensor): index for index, tensor in enumerate(inputs)}
         self._constants: dict[int, int] = {}
@@ -80,7 +87,9 @@ class Recorder(TorchDispatchMode):
             finally:
                 _active = None
                 torch.set_autocast_cache_enabled(caches_casts)
-        if self._refusal:  # the model's code caught it
+        if self._keep:
+            self._keep(replaced(result, Tensor, copy_of))
+        if self._refusal:  # even if the model's code caught it
             raise self._refusal
         if any("synchronizing CUDA operation" in str(warning.message) for warning in heard):
             raise Refused("one of its ops waits for the GPU")
@@ -97,11 +106,7 @@ class Recorder(TorchDispatchMode):
         named = kwargs or {}
         if _is_view(func):
             return func(*args, **named)
-        try:
-            return self._record_op(func, args, named)
-        except Refused as refusal:
-            self._refusal = refusal
-            raise
+        return self._record_op(func, args, named)
 
     def record_whole(
         self, function: Callable[..., Any], positional: tuple[Any, ...], named: dict[str, Any]
@@ -112,12 +117,19 @@ class Recorder(TorchDispatchMode):
         _active = None
         try:
             with _disable_current_modes():
-                if not self._any_changes((positional, named)):
-                    return self._hoist(function, positional, named, written)
+                if self._keep and self._refusal:
+                    return function(*positional, **named)
+                if not self._any_changes(given := _addresses((positional, named))):
+                    return self._hoist(function, positional, named, written, given)
                 dtype = precision.autocast_dtype(first)
                 return self._add_step(function, positional, named, written, dtype)
         finally:
             _active = self
+
+    def _refuse(self, refusal: Refused) -> None:
+        self._refusal = refusal
+        if not self._keep:
+            raise refusal
 
     def _record_op(self, op: Any, positional: tuple[Any, ...], named: dict[str, Any]) -> Any:
         written = [
@@ -127,19 +139,27 @@ class Recorder(TorchDispatchMode):
                 positional[index] if index < len(positional) else named.get(name), Tensor
             )
         ]
+        if any(t.is_inference() for t in written) and not torch.is_inference_mode_enabled():
+            self._keep = None  # torch would write to it, and then raise
+            self._refuse(Refused(_WRITES_OUTSIDE))
+        if self._keep and self._refusal:
+            return op(*positional, **named)
         is_random = torch.Tag.nondeterministic_seeded in op.tags
+        given = _addresses((positional, named))
         if is_random and any(leaves((positional, named), torch._C.Generator)):
-            raise Refused("it draws from a generator of its own")
-        if not (self._any_changes((positional, named)) or is_random):
-            return self._hoist(op, positional, named, written)
+            self._refuse(Refused("it draws from a generator of its own"))
+        if not (self._any_changes(given) or is_random):
+            return self._hoist(op, positional, named, written, given)
         if op.overloadpacket in _INDEXING:
             positional = self._with_places(positional)
         elif torch.Tag.dynamic_output_shape in op.tags:
-            raise Refused("the shape of one of its tensors depends on a changing value")
-        elif op is _aten.segment_reduce.default and not self._any_changes(named):
-            named = named | {"unsafe": True}  # the model's own call has checked these lengths
+            self._refuse(Refused(_HAS_CHANGING_SHAPE))
+        elif op is _aten.segment_reduce.default and not self._any_changes(_addresses(named)):
+            if self._keep:  # no call of the model's has checked these lengths yet
+                op(*positional, **named)
+            named = named | {"unsafe": True}
         if torch.Tag.data_dependent_output in op.tags:
-            raise Refused(_READS_ON_THE_HOST)
+            self._refuse(Refused(_READS_ON_THE_HOST))
         return self._add_step(op, positional, named, written)
 
     def _with_places(self, positional: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -149,24 +169,25 @@ class Recorder(TorchDispatchMode):
         for index in indices:
             if index is None or index.dtype not in (torch.bool, torch.uint8):
                 places.append(index)
-            elif not self._any_changes(index):
+            elif not self._any_changes({address(index)}):
                 places += index.nonzero().unbind(1)
-            elif rest:
-                return positional
             else:
-                raise Refused("the shape of one of its tensors depends on a changing value")
+                if not rest:
+                    self._refuse(Refused(_HAS_CHANGING_SHAPE))
+                return positional
         return tensor, *replaced((places, *rest), Tensor, lambda t: t.to(tensor.device))
 
-    def _any_changes(self, arguments: Any) -> bool:
-        found = set(map(address, leaves(arguments, Tensor)))
-        self.reads |= found.difference(self._made, self._changing)
-        return not found.isdisjoint(self._changing)
+    def _any_changes(self, given: set[int]) -> bool:
+        changing = self._changing.keys() & given
+        self.reads |= given - changing
+        return bool(changing)
 
-    def _hoist(self, function: Any, positional: Any, named: Any, written: Sequence[Tensor]) -> Any:
+    def _hoist(
+        self, function: Any, positional: Any, named: Any, written: Sequence[Tensor], given: set[int]
+    ) -> Any:
         for tensor in written:
             self._prepare_to_write(tensor)
         result = function(*positional, **named)
-        given = set(map(address, leaves((positional, named), Tensor)))
         for tensor in leaves(result, Tensor):
             # That op is the first that we see of a torch.tensor().
             if address(tensor) not in given or function is _aten.lift_fresh.default:
@@ -191,7 +212,7 @@ class Recorder(TorchDispatchMode):
         result = self._run_listening(function, positional, named)
         for tensor in leaves(result, Tensor):
             if not step.makes and tensor.device != self.tape.device:
-                raise Refused(_READS_ON_THE_HOST)
+                self._refuse(Refused(_READS_ON_THE_HOST))
             is_new = not (address(tensor) in self._changing or address(tensor) in self._constants)
             step.makes.append(self._add_buffer(tensor) if is_new else None)
         self.tape.steps.append(step)
@@ -210,8 +231,8 @@ class Recorder(TorchDispatchMode):
 
     def _prepare_to_write(self, tensor: Tensor) -> None:
         if address(tensor) not in self._made:
-            raise Refused("it writes to a tensor that outlives the call")
-        if (buffer := self._constants.pop(address(tensor), None)) is not None:
+            self._refuse(Refused(_WRITES_OUTSIDE))
+        elif (buffer := self._constants.pop(address(tensor), None)) is not None:
             self.tape.constants[buffer] = _copy(self.tape.constants[buffer]).untyped_storage()
 
     def _start_from_a_copy(self, tensor: Tensor) -> None:
@@ -235,7 +256,7 @@ class Recorder(TorchDispatchMode):
             self.tape.constants[buffer] = storage = tensor.untyped_storage()
             self._room -= storage.nbytes() if place in self._made else 0
             if self._room < 0:
-                raise ShortOfMemory
+                self._refuse(ShortOfMemory())
         return View.of(tensor, self._constants[place])
 
     def _expect_nothing_kept(self) -> None:
@@ -247,6 +268,10 @@ class Recorder(TorchDispatchMode):
             gc.collect()
             if is_any_kept():
                 raise Refused("its code keeps a tensor from each call")
+
+
+def _addresses(arguments: Any) -> set[int]:
+    return set(map(address, leaves(arguments, Tensor)))
 
 
 def _bytes_of(storage: UntypedStorage) -> Tensor:

@@ -1,14 +1,15 @@
 """A recorded call, which runs again on other inputs. On a GPU it is a CUDA graph."""
 
-from collections.abc import Sequence
-from typing import Any
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from evoformer.compat.replay import Refused, capture, state
 from evoformer.compat.replay.call import Call, copy_of, span_of
-from evoformer.compat.replay.recorder import Recorder
+from evoformer.compat.replay.recorder import Keep, Recorder
 from evoformer.compat.replay.tape import View, leaves, replaced
 
 _PLAIN_RESULTS = (View, tuple, list, dict, bool, int, float, str, type(None))
@@ -17,17 +18,28 @@ _PLAIN_RESULTS = (View, tuple, list, dict, bool, int, float, str, type(None))
 _NOISE_FACTOR, _ROUNDING = 4, 1e-6
 
 
+class Outcome(NamedTuple):
+    tensors: list[Tensor]
+    generators: list[Tensor]  # their states, after the call
+
+    @classmethod
+    def of(cls, result: Any, device: torch.device) -> "Outcome":
+        return cls(list(leaves(result, Tensor)), state.generators(device))
+
+
 class Recording:
-    def __init__(self, call: Call, weights: Sequence[Tensor], room: int) -> None:
-        """`weights` are those of the module's that are to change too."""
+    def __init__(
+        self, call: Call, weights: Sequence[Tensor], room: int, keep: Keep | None = None
+    ) -> None:
+        """`weights` are those of the module's that are to change too. The rest are Recorder's."""
         self._device = call.inputs[0].device
         if any(w.untyped_storage().nbytes() != w.nbytes or not w.is_contiguous() for w in weights):
             raise Refused("its weights share their memory")
         with torch.inference_mode(False), torch.no_grad():
             self._inputs = list(map(copy_of, call.inputs))
             self._weights = [weight.detach().clone() for weight in weights]
-        recorder = Recorder([*self._inputs, *weights], room)
-        with state.generators_kept(self._device):
+        recorder = Recorder([*self._inputs, *weights], room, keep)
+        with contextlib.nullcontext() if keep else state.generators_kept(self._device):
             self._tape = recorder.record(lambda: call.run(self._inputs))
         self.reads = recorder.reads
         if weights and self.reads:  # only a sampler is watched for writes to those
@@ -36,6 +48,7 @@ class Recording:
         self._others = call.others, list(leaves(call.others, Tensor))
         if max(self._tape.written, default=0) >= len(self._inputs):
             raise Refused("it changes its own weights")
+        self.writes_to_inputs = bool(self._tape.written)
         if not _is_plain(self._tape.result):
             raise Refused("it returns an object that we cannot copy")
         self._storages = [tensor.untyped_storage() for tensor in (*self._inputs, *self._weights)]
@@ -77,23 +90,26 @@ class Recording:
     def check(self, call: Call, weights: Sequence[Tensor]) -> None:
         """Raises Refused unless a replay gives what the model's code does. It changes nothing."""
 
-        def outcome(is_replayed: bool) -> tuple[list[Tensor], list[Tensor]]:
+        def outcome(is_replayed: bool) -> Outcome:
             inputs = list(map(copy_of, call.inputs))
             with state.generators_kept(self._device):
                 result = self.replay(inputs, weights) if is_replayed else call.run(inputs)
-                return [*leaves(result, Tensor), *inputs], state.generators(self._device)
+                return Outcome.of((result, inputs), self._device)
 
-        (replayed, drawn), (expected, to_draw) = outcome(True), outcome(False)
-        if not all(map(torch.equal, drawn, to_draw)):
-            raise Refused("a replay drew other random numbers than its code")
-        if list(map(state.form_of, replayed)) != list(map(state.form_of, expected)):
-            raise Refused("a replay gave other shapes than its code")
-        distances = list(map(_distance, replayed, expected))
-        if any(distances):
-            noises = map(_distance, outcome(False)[0], expected)
-            for distance, noise in zip(distances, noises, strict=True):
-                if not distance <= max(_NOISE_FACTOR * noise, _ROUNDING):
-                    raise Refused(f"a replay differed from its code by {distance:.0e}")
+        expect_alike(outcome(True), outcome(False), lambda: outcome(False).tensors)
+
+
+def expect_alike(replayed: Outcome, own: Outcome, again: Callable[[], list[Tensor]]) -> None:
+    """Raises Refused if they differ. `again` runs the model's code once more, to find its noise."""
+    if not all(map(torch.equal, replayed.generators, own.generators)):
+        raise Refused("a replay drew other random numbers than its code")
+    if list(map(state.form_of, replayed.tensors)) != list(map(state.form_of, own.tensors)):
+        raise Refused("a replay gave other shapes than its code")
+    distances = list(map(_distance, replayed.tensors, own.tensors))
+    if not all(distance <= _ROUNDING for distance in distances):
+        for distance, noise in zip(distances, map(_distance, again(), own.tensors), strict=True):
+            if not distance <= max(_NOISE_FACTOR * noise, _ROUNDING):
+                raise Refused(f"a replay differed from its code by {distance:.0e}")
 
 
 def _distance(found: Tensor, expected: Tensor) -> float:

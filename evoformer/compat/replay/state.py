@@ -6,9 +6,9 @@ import pickle
 import random
 import sys
 from collections.abc import Hashable, Iterator
-from itertools import chain
+from itertools import chain, filterfalse
 from numbers import Number
-from operator import is_
+from operator import is_, itemgetter, methodcaller
 from types import CellType, FunctionType
 from typing import Any
 
@@ -19,7 +19,9 @@ from torch.nn.modules import module as torch_module
 from evoformer._torch import precision
 from evoformer.compat import MARK, OUR_PREFIX
 
-_SCALARS = (bool, int, float, str, torch.dtype, torch.device, type(None), Number)
+_PLAIN_SCALARS = frozenset({bool, int, float, str, torch.dtype, torch.device, type(None)})
+_SCALARS = (*_PLAIN_SCALARS, Number)
+_VALUES = methodcaller("values")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _TORCH_STATE = frozenset(vars(nn.Module())) - {"training"}
 _LONGEST_LIST = 64  # a longer one is a record of the input, and not an argument of the network
@@ -57,7 +59,7 @@ def frozen(value: Any, depth: int = 0) -> Any:
     return id(value)
 
 
-def form_of(tensor: Tensor) -> Hashable:
+def form_of(tensor: Tensor) -> tuple[Hashable, ...]:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
@@ -72,18 +74,18 @@ def settings(sample: Tensor) -> Hashable:
 
 
 class Snapshot:
-    """Of a module and all that is in it."""
+    """Of a module and all that is in it. A denoiser has a thousand, so little runs for each."""
 
     def __init__(self, root: nn.Module) -> None:
-        self._modules = list(root.modules())
-        self.weights: list[Tensor] = []
-        self.obstacle = self._find_obstacle()
-        self.structure = self.read_structure()
-        names = ("_parameters", "_buffers", "_modules", *_HOOKS)
-        spaces = [vars(torch_module)[f"_global{name}"] for name in _HOOKS]
-        for state in map(vars, self._modules):
-            spaces += state, *map(state.__getitem__, names)
-        self._spaces, self._empty = list(filter(None, spaces)), [s for s in spaces if not s]
+        self._modules = _modules_in(root)
+        self._states = list(map(vars, self._modules))
+        self.weights: list[Tensor] = []  # once its structure has been read
+        self.number: int | None = None  # a short name for that, which its holder gives
+        everywhere = [vars(torch_module)[f"_global{name}"] for name in _HOOKS]
+        self.obstacle = "every module has a hook" if any(everywhere) else self._find_obstacle()
+        spaces = [*everywhere, *self._states, *self._each("_parameters", "_buffers", "_modules")]
+        spaces += self._each(*_HOOKS)
+        self._spaces, self._empty = list(filter(None, spaces)), list(filterfalse(None, spaces))
         self._contents = self._read_contents()
 
     def holds(self) -> bool:
@@ -94,44 +96,60 @@ class Snapshot:
 
     def read_structure(self) -> Hashable:
         """Modules with the same one compute the same function of their `weights`."""
-        found: list[object] = []
+        found: list[object] = []  # flat, to make little work for Python's collector
         numbers: dict[int, int] = {}  # a tied weight has one
         self.weights = []
-        for module in self._modules:
-            state = vars(module)
-            found += type(module), tuple(module._modules), _attributes(module, state)
-            for name, weight in chain(module._parameters.items(), module._buffers.items()):
+        for module, state in zip(self._modules, self._states, strict=True):
+            found += type(module), *state["_modules"], None
+            if type(module).__module__.startswith("einops."):  # each has its own parsed pattern
+                found.append(repr(module))
+            else:
+                for name in _own_names(tuple(state)):
+                    kind = type(value := state[name])
+                    found += name, kind, value if kind in _PLAIN_SCALARS else frozen(value)
+            for name, weight in (*state["_parameters"].items(), *state["_buffers"].items()):
                 if weight is not None:
-                    if id(weight) not in numbers:
-                        numbers[id(weight)] = len(self.weights)
+                    if (number := numbers.setdefault(id(weight), len(numbers))) == len(
+                        self.weights
+                    ):
                         self.weights.append(weight)
-                    found += name, numbers[id(weight)], form_of(weight), weight.requires_grad
+                    found += name, number, *form_of(weight), weight.requires_grad
         return tuple(found)
+
+    def _each(self, *names: str) -> Iterator[Any]:
+        """These attributes of every module."""
+        return chain.from_iterable(map(itemgetter(name), self._states) for name in names)
 
     def _read_contents(self) -> list[object]:
         return list(chain.from_iterable(map(dict.values, self._spaces)))
 
     def _find_obstacle(self) -> str | None:
         """Code that a replay would leave out, or that the recorder would not see."""
-        if any(vars(torch_module)[f"_global{name}"] for name in _HOOKS):
-            return "every module has a hook"
-        for module in self._modules:
-            state = vars(module)
-            if "_orig_mod" in module._modules or state.get("_compiled_call_impl"):
+        for state in self._states:
+            if "_orig_mod" in state["_modules"] or state.get("_compiled_call_impl"):
                 return "a part of it is compiled"
-            if "forward" in state or any(map(state.get, _HOOKS)):
-                return "a part of it has a hook, or a forward of its own"
-            for weight in module._parameters.values():
-                if weight is not None and type(weight) not in PLAIN_TENSORS:
-                    return f"one of its weights is a {type(weight).__name__}"
+        if any(self._each(*_HOOKS)) or any("forward" in state for state in self._states):
+            return "a part of it has a hook, or a forward of its own"
+        weights = chain.from_iterable(map(_VALUES, self._each("_parameters")))
+        if strangers := set(map(type, weights)) - {*PLAIN_TENSORS, type(None)}:
+            return f"one of its weights is a {min(kind.__name__ for kind in strangers)}"
         return None
 
 
-def _attributes(module: nn.Module, state: dict[str, Any]) -> Hashable:
-    if type(module).__module__.startswith("einops."):  # each holds its own parse of the pattern
-        return repr(module)
-    names = [n for n in state if n not in _TORCH_STATE and (n == MARK or OUR_PREFIX not in n)]
-    return tuple(names), tuple(frozen(state[name]) for name in names)
+def _modules_in(root: nn.Module) -> list[nn.Module]:
+    """Not by `modules`, which takes longer to name each."""
+    found, seen = [root], {id(root), id(None)}
+    for module in found:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)  # type: ignore[arg-type]
+    return found
+
+
+@functools.lru_cache(1024)
+def _own_names(names: tuple[str, ...]) -> list[str]:
+    return [n for n in names if n not in _TORCH_STATE and (n == MARK or OUR_PREFIX not in n)]
 
 
 def host_generators() -> bytes:

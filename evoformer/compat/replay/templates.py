@@ -27,10 +27,7 @@ class Templates:
         self._last: _Last | None = None
 
     def run(self, call: Call) -> Any:
-        if (
-            not self._prediction.is_plain(call)
-            or self._prediction.snapshot(call.module)[0].obstacle
-        ):
+        if not self._prediction.is_plain(call) or self._prediction.snapshot(call.module).obstacle:
             return call.run()
         key, device = (call.module, call.key()), call.inputs[0].device
         last = self._last
