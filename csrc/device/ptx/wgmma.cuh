@@ -67,6 +67,24 @@ __device__ __forceinline__ u64 matrix_descriptor(u32 start) {
   ", %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50" \
   ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
+#define EVO_FOUR_GROUPS(M, j) \
+  EVO_GROUP(M, j), EVO_GROUP(M, j + 1), EVO_GROUP(M, j + 2), EVO_GROUP(M, j + 3)
+#define EVO_C48(M) EVO_C40(M), EVO_GROUP(M, 5)
+#define EVO_C96(M) EVO_C64(M), EVO_FOUR_GROUPS(M, 8)
+#define EVO_C192(M) EVO_C128(M), EVO_FOUR_GROUPS(M, 16), EVO_FOUR_GROUPS(M, 20)
+#define EVO_C240(M) EVO_C192(M), EVO_FOUR_GROUPS(M, 24), EVO_GROUP(M, 28), EVO_GROUP(M, 29)
+#define EVO_R48 EVO_R40 ", %20, %21, %22, %23"
+#define EVO_R96 EVO_R72 ", %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define EVO_R192                                                 \
+  EVO_R128                                                       \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75" \
+  ", %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87" \
+  ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define EVO_R240                                                         \
+  EVO_R192                                                               \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107" \
+  ", %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119"
+
 #define EVO_WGMMA_AS(TYPE, N, K, MODE, OPERANDS, ...)                                            \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k" #K ".f32." TYPE "." TYPE " {" EVO_R##N \
                "}, " OPERANDS ";"                                                                \
@@ -83,8 +101,14 @@ __device__ __forceinline__ u64 matrix_descriptor(u32 start) {
 // c = a b^T, or c += a b^T, with both in shared memory.
 template <class T, int Columns, bool Accumulate>
 __device__ __forceinline__ void wgmma_shared(float (*c)[4], u64 a, u64 b) {
-  static_assert(Columns == 32 || Columns == 64, "no wrapper for this shape");
+  constexpr bool kIsWide = Columns == 96 || Columns == 128 || Columns == 192 || Columns == 240;
+  static_assert(Columns == 32 || Columns == 64 || (kIsWide && Accumulate),
+                "no wrapper for this shape");
   if constexpr (Accumulate) {
+    EVO_WGMMA(96, "+f", "%48, %49, 1, 1, 1, 0, 0", "l"(a), "l"(b))
+    EVO_WGMMA(128, "+f", "%64, %65, 1, 1, 1, 0, 0", "l"(a), "l"(b))
+    EVO_WGMMA(192, "+f", "%96, %97, 1, 1, 1, 0, 0", "l"(a), "l"(b))
+    EVO_WGMMA(240, "+f", "%120, %121, 1, 1, 1, 0, 0", "l"(a), "l"(b))
     EVO_WGMMA(32, "+f", "%16, %17, 1, 1, 1, 0, 0", "l"(a), "l"(b))
     EVO_WGMMA(64, "+f", "%32, %33, 1, 1, 1, 0, 0", "l"(a), "l"(b))
   } else {
@@ -110,12 +134,13 @@ __device__ __forceinline__ void wgmma_shared_tt(float (*c)[4], u64 a, u64 b) {
 // c += a b, with a in registers.
 template <class T, int Columns>
 __device__ __forceinline__ void wgmma_registers(float (*c)[4], const u32 (*a)[2], u64 b) {
-  static_assert(Columns / 16 == 1 || Columns / 16 == 2 || Columns / 16 == 4,
+  static_assert(Columns / 16 == 1 || Columns / 16 == 2 || Columns == 48 || Columns / 16 == 4,
                 "no wrapper for this shape");
 #define EVO_INPUTS "r"(a[0][0]), "r"(a[0][1]), "r"(a[1][0]), "r"(a[1][1]), "l"(b)
   EVO_WGMMA(16, "+f", "{%8, %9, %10, %11}, %12, 1, 1, 1, 1", EVO_INPUTS)
   EVO_WGMMA(32, "+f", "{%16, %17, %18, %19}, %20, 1, 1, 1, 1", EVO_INPUTS)
   EVO_WGMMA(64, "+f", "{%32, %33, %34, %35}, %36, 1, 1, 1, 1", EVO_INPUTS)
+  EVO_WGMMA(48, "+f", "{%24, %25, %26, %27}, %28, 1, 1, 1, 1", EVO_INPUTS)
   EVO_WGMMA(24, "+f", "{%12, %13, %14, %15}, %16, 1, 1, 1, 1", EVO_INPUTS)
   EVO_WGMMA(40, "+f", "{%20, %21, %22, %23}, %24, 1, 1, 1, 1", EVO_INPUTS)
   EVO_WGMMA(72, "+f", "{%36, %37, %38, %39}, %40, 1, 1, 1, 1", EVO_INPUTS)

@@ -1,29 +1,27 @@
 // Gated attention, from one product's sums to the next one's operand. A block takes some queries
 // of one head, a strip for each warp, over all the tokens or over one window's keys.
-//
-// Keys and values are read in their units, as they lie. The keys' units go into the queries, which
-// each get a scale of their own, and the values' are in the next product's weights.
 #pragma once
 
 #include "device/copy.cuh"
 #include "device/mma/strips.cuh"
-#include "ops/diffusion_transformer/line.cuh"
+#include "ops/diffusion_transformer/query_strip.cuh"
 
 namespace evo::diffusion {
 
+using KeyElement = Either<kIsExact && !kSplits, float, f16>;
+template <int Width>
+using KeyMma =
+    WarpMma<is_same<KeyElement, f16> ? Precision::f16 : Precision::f32, KeyElement, Width>;
+
 template <int Width, int Warps>
-class Attention {
+class Attention : QueryStrip<KeyMma<Width>, Width> {
  public:
-  __device__ __forceinline__ explicit Attention(const AttentionParams& params) : p(params) {
-    // A query's samples are neighbours, so that they share its bias in L2.
-    const u32 blocks = ceil_div(p.tokens, kQueries), sample = blockIdx.x % p.samples;
-    const u32 block = blockIdx.x / p.samples % blocks, plane = blockIdx.x / p.samples / blocks;
-    const u32 complex = plane / p.heads, head = plane % p.heads;
-    first_line_ = i64{complex * p.samples + sample} * p.tokens;
-    first_query_ = block * kQueries + threadIdx.x / 32 * kStrip;
-    column_ = head * Width + Mma::lane() % 4 * 2, hidden_ = p.heads * Width;
-    keys_ = static_cast<const T*>(p.keys) + first_line_ * p.keys_pitch + head * Width;
-    indices_ = p.indices ? p.indices + (i64{complex} * blocks + block) * p.key_count : nullptr;
+  __device__ __forceinline__ explicit Attention(const AttentionParams& params)
+      : Strip(params, kQueries) {
+    const auto [complex, sample, head, block] = this->place_;
+    keys_ = static_cast<const T*>(p.keys) + this->first_line_ * p.keys_pitch + head * Width;
+    const i64 blocks = ceil_div(p.tokens, kQueries);
+    indices_ = p.indices ? p.indices + (complex * blocks + block) * p.key_count : nullptr;
 
     const int windows = ceil_div(p.tokens, kWindow);
     const i64 window = i64{head} * windows + min(first_query_ / kWindow, windows - 1);
@@ -54,25 +52,24 @@ class Attention {
         Fragment<kTileKeys> logits;
         find_logits(logits, queries, keys, bias[t]);
         load_bias(bias[t], t);
-        weigh(logits);
+        this->weigh(logits);
         add_values(logits, keys + kMatrix);
       }
     }
-    finish();
+    this->finish();
   }
 
  private:
-  using T = Either<kIsExact && !kSplits, float, f16>;
-  using Mma = WarpMma<is_same<T, f16> ? Precision::f16 : Precision::f32, T, Width>;
-  static constexpr int kParts = kSplits ? 2 : 1;
+  using T = KeyElement;
+  using Mma = KeyMma<Width>;
+  using Strip = QueryStrip<Mma, Width>;
+  using Strip::p, Strip::first_query_, Strip::hidden_, Strip::scales_, Strip::out_;
   using Queries = Strips<Mma, kParts>;
   using Bias = tokenwise::Raw<Sum, 8>[2];  // of the lane's two rows of a tile
 
   static constexpr int kQueries = Warps * kStrip, kThreads = 32 * Warps;
   static constexpr int kKeys = stage_keys(kIsExact), kTiles = kKeys / kTileKeys;
   static constexpr int kRow = kPitch<T, Width>, kMatrix = kKeys * kRow;
-  // A row's maximum is found again only when a logit passes it by this much.
-  static constexpr float kSlack = kIsExact ? 2.0f : 8.0f;
 
   // Two stages, each of keys, values, and then their low parts. The queries follow them.
   static __device__ __forceinline__ T* shared_keys(int stage) {
@@ -106,25 +103,6 @@ class Attention {
     }
   }
 
-  __device__ __forceinline__ int query_of(int half) const {
-    return first_query_ + 8 * half + Mma::lane() / 4;
-  }
-
-  __device__ __forceinline__ Projection<> projection_of(int half, int column) const {
-    Projection<> projection(p.queries, first_line_ + min(query_of(half), p.tokens - 1));
-    projection.sums += column, projection.columns += column;
-    return projection;
-  }
-
-  template <class Element>
-  static __device__ __forceinline__ void store_two(Element* place, float x, float y) {
-    if constexpr (is_same<Element, float>) {
-      *reinterpret_cast<float2*>(place) = make_float2(x, y);
-    } else {
-      *reinterpret_cast<u32*>(place) = Mma::pair(x, y);
-    }
-  }
-
   // A pair of float16s, and the scaled pair of what they leave over.
   static __device__ __forceinline__ void split(float x, float y, u32& high, u32& low) {
     high = Mma::pair(x, y);
@@ -137,25 +115,16 @@ class Attention {
     T* const strip = shared_keys(0) + kParts * (4 * kMatrix + threadIdx.x / 32 * kStrip * kRow);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Projection<> projection = projection_of(half, column_);
       Floats<2> q[Width / 8];
-      float largest = 0.0f;
-#pragma unroll
-      for (int j = 0; j < Width / 8; ++j) {
-        q[j] = projection.template at<2>(8 * j) * read<2>(p.key_units + column_, 8 * j);
-        largest = fmaxf(largest, fmaxf(fabsf(q[j][0]), fabsf(q[j][1])));
-      }
-      const float unit = power_above(quad_max<Mma>(largest)) * (1.0f / kRange);
-      const float factor = inverse_of_power(unit);
-      scales_[half] = unit * p.scale_log2;
+      this->read_queries(q, half);
       T* const own = strip + (8 * half + Mma::lane() / 4) * kRow + Mma::lane() % 4 * 2;
 #pragma unroll
       for (int j = 0; j < Width / 8; ++j) {
         if constexpr (kSplits) {
-          split(q[j][0] * factor, q[j][1] * factor, *reinterpret_cast<u32*>(own + 8 * j),
+          split(q[j][0], q[j][1], *reinterpret_cast<u32*>(own + 8 * j),
                 *reinterpret_cast<u32*>(own + kStrip * kRow + 8 * j));
         } else {
-          store_two(own + 8 * j, q[j][0] * factor, q[j][1] * factor);
+          this->store_two(own + 8 * j, q[j][0], q[j][1]);
         }
       }
     }
@@ -181,34 +150,6 @@ class Attention {
         logits[j][i] = fmaf(product, scales_[half], addends[n]);
       }
     }
-  }
-
-  // Turns logits into weights.
-  __device__ __forceinline__ void weigh(Fragment<kTileKeys>& logits) {
-    float largest[2] = {logits[0][0], logits[0][2]};
-#pragma unroll
-    for (int n = 0; n < kTileKeys / 2; ++n) {
-      largest[n / 2 % 2] = fmaxf(largest[n / 2 % 2], logits[n / 4][n % 4]);
-    }
-    if (__any_sync(kAllLanes, fmaxf(largest[0] - tops_[0], largest[1] - tops_[1]) > kSlack)) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float top = fmaxf(tops_[half], quad_max<Mma>(largest[half]));
-        const float factor = ptx::exp2(tops_[half] - top);
-        tops_[half] = top, sums_[half] *= factor;
-#pragma unroll
-        for (int n = 0; n < kParts * Width / 4; ++n) {
-          out_[n / (Width / 4)][n % (Width / 4) / 2][2 * half + n % 2] *= factor;
-        }
-      }
-    }
-    float sums[2] = {-0.0f, -0.0f};
-#pragma unroll
-    for (int n = 0; n < kTileKeys / 2; ++n) {
-      float& weight = logits[n / 4][n % 4];
-      sums[n / 2 % 2] += weight = ptx::exp2(weight - tops_[n / 2 % 2]);
-    }
-    sums_[0] += sums[0], sums_[1] += sums[1];
   }
 
   __device__ __forceinline__ void add_values(const Fragment<kTileKeys>& weights, const T* values) {
@@ -238,43 +179,9 @@ class Attention {
     }
   }
 
-  __device__ __forceinline__ void finish() const {
-    // The loads come before any store, which they could not pass.
-    Floats<2> gates[2][Width / 8];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Projection<> projection = projection_of(half, hidden_ + column_);
-#pragma unroll
-      for (int j = 0; j < Width / 8; ++j) gates[half][j] = projection.template unbiased<2>(8 * j);
-    }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float share = ptx::reciprocal(quad_sum<Mma>(sums_[half]));
-      Sum* const result = static_cast<Sum*>(p.result) + (first_line_ + query_of(half)) * hidden_;
-#pragma unroll
-      for (int j = 0; j < Width / 8; ++j) {
-        Floats<2> value = sigmoids(gates[half][j]);
-#pragma unroll
-        for (int n = 0; n < 2; ++n) {
-          float total = out_[0][j][2 * half + n];
-          if constexpr (kSplits) total = fmaf(out_[1][j][2 * half + n], 1.0f / kLowScale, total);
-          value[n] *= total * share;
-        }
-        if (query_of(half) < p.tokens) store_two(result + column_ + 8 * j, value[0], value[1]);
-      }
-    }
-  }
-
-  const AttentionParams& p;
   const T* keys_;
   const int* indices_;
   const Sum* bias_;
-  i64 first_line_;
-  int first_query_, hidden_;
-  int column_;  // the lane's first
-  float scales_[2], tops_[2] = {-3e38f, -3e38f};
-  float sums_[2] = {};                // of the lane's own weights
-  Fragment<Width> out_[kParts] = {};  // the second is of the low products
 };
 
 }  // namespace evo::diffusion

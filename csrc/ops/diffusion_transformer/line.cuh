@@ -29,10 +29,22 @@ __device__ __forceinline__ Floats<N> operator*(Floats<N> a, const Floats<N>& b) 
   return a;
 }
 
+__device__ __forceinline__ float sigmoid(float x) {
+  const float exponent = -kLog2e * x;
+  float power = ptx::exp2(exponent);
+  if (kIsExact && fabsf(x) < 128.0f) {
+    // In a nearly closed gate, the exponent's rounding would be several times float32's.
+    constexpr float kRestOfLog2e = 1.44269504088896341 - double{kLog2e};
+    const float rest = fmaf(-kRestOfLog2e, x, fmaf(-kLog2e, x, -exponent));
+    power *= fmaf(rest, 1.0f / kLog2e, 1.0f);
+  }
+  return ptx::reciprocal(1.0f + power);
+}
+
 template <int N>
 __device__ __forceinline__ Floats<N> sigmoids(Floats<N> x) {
 #pragma unroll
-  for (int i = 0; i < N; ++i) x[i] = ptx::reciprocal(1.0f + ptx::exp2(-kLog2e * x[i]));
+  for (int i = 0; i < N; ++i) x[i] = sigmoid(x[i]);
   return x;
 }
 

@@ -21,6 +21,7 @@ constexpr int kWidth = 4;  // of a lane's vectors
 // The longest lines that each kernel has code for. A projection's outputs may be twice as long.
 constexpr int kShortLine = 128, kLongLine = 768;
 constexpr int kLinesToMeasure = 16;  // by one warp
+constexpr int kMostFactors = 3;      // of a hidden unit
 
 // One side of a product. In a float32 unit, it is either float32 or three float16 parts.
 struct Operand {
@@ -67,6 +68,7 @@ struct WeightParams {
   float* result;
   Operand operand;
   int layers, lines, channels;
+  int gains;  // which lie side by side, and all multiply a weight
   int weight_step, gain_step, bounds_step, balance_step, lines_step;  // from layer to layer
   int columns_pitch;
   float bound;

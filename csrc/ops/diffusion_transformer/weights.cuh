@@ -9,8 +9,12 @@ using WeightLine = Line<2 * kLongLine>;
 
 // The gain of the norm or the units before it go into a weight.
 __device__ __forceinline__ Vector read_weight(const WeightParams& p, int layer, int line, int c) {
-  const Vector weight = read(p.weight, i64{layer} * p.weight_step + i64{line} * p.channels + c);
-  return p.gain ? weight * read(p.gain, layer * p.gain_step + c) : weight;
+  Vector weight = read(p.weight, i64{layer} * p.weight_step + i64{line} * p.channels + c);
+#pragma unroll
+  for (int g = 0; g < kMostFactors; ++g) {
+    if (g < p.gains) weight = weight * read(p.gain, layer * p.gain_step + g * p.channels + c);
+  }
+  return weight;
 }
 
 // The result, which starts as zeros, becomes an Operand's balance.

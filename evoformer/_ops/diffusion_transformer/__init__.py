@@ -11,12 +11,13 @@ from typing import Any, NoReturn
 
 from evoformer._ops.diffusion_transformer import abi, formula
 from evoformer._ops.diffusion_transformer.forward import Forward
-from evoformer._ops.diffusion_transformer.operands import TENSOR_CORES, Options
+from evoformer._ops.diffusion_transformer.fused import FusedForward
+from evoformer._ops.diffusion_transformer.operands import TENSOR_CORES, Arithmetic, Options
 from evoformer._ops.diffusion_transformer.prepare import NORMS, PREPARED, Preparation
 from evoformer._ops.op import Arguments, KernelSet, Op, Trial, UnitSource, Values, unit
 from evoformer._program.recorder import Recorder, Views
 from evoformer._program.view import Shape
-from evoformer.archs.families import Family
+from evoformer.archs.families import Family, Feature
 from evoformer.runtime.abi import Type
 
 _CONDITIONED = {
@@ -81,7 +82,10 @@ class DiffusionTransformer(Op):
     def forward(self, r: Recorder, views: Any, options: Options, is_saving: bool) -> Views:
         if not views["x"].size:
             return {"out": r.empty(Type.F32, *views["x"].shape)}
-        return {"out": Forward(r, views, options).record()}
+        factors = views["hidden_lines"].shape[1] // views["down_lines"].shape[2]
+        arithmetic = Arithmetic(r, options, views["x"].shape[3], factors)
+        kind = FusedForward if arithmetic.is_fused else Forward
+        return {"out": kind(r, views, options, arithmetic).record()}
 
     def backward(self, r: Recorder, views: Views, options: Options, wanted: set[str]) -> NoReturn:
         raise NotImplementedError(
@@ -101,7 +105,11 @@ class DiffusionTransformer(Op):
         yield _trial("9 tokens", common | tokens, ("keys", "atom_condition", "key_"))
         if not is_brief:
             atoms = {"tokens": 19, "queries": 32, "keys": 40, "heads": 2, "hidden": 64}
-            yield _trial("19 atoms", common | atoms | {"channels": 40, "width": 48}, ("condition",))
+            yield _trial(
+                "19 atoms",
+                common | atoms | {"channels": 128, "width": 48},
+                ("condition", "factor_"),
+            )
 
 
 def _trial(where: str, sizes: Mapping[str, int], absent: tuple[str, ...]) -> Trial:
@@ -196,7 +204,12 @@ def _units(family: Family) -> Iterator[UnitSource]:
         stems = [*common, *(stem for stems in more.values() for stem in stems)]
         defines = f"EVO_TYPE={precision}", *(f"EVO_{name}" for name in more)
         yield unit(f"{OP.name}_{precision}", f"{OP.name}/kernels.cu", stems, *defines)
+    if family.has(Feature.WGMMA | Feature.TMA):
+        stems = [f"{stem}_{n}" for stem, count in abi.HOPPER_TILINGS.items() for n in range(count)]
+        yield unit(f"{OP.name}_sm90", f"{OP.name}/sm90/kernels.cu", stems, "EVO_TYPE=f16")
 
 
 OP = DiffusionTransformer()
-KERNELS = KernelSet(OP.name, (abi.Weights, abi.Bias, abi.Lines, abi.Attention), _units)
+KERNELS = KernelSet(
+    OP.name, (abi.Weights, abi.Bias, abi.Lines, abi.Attention, abi.Projection, abi.Update), _units
+)

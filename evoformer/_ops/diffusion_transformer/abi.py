@@ -11,6 +11,8 @@ HEAD_WIDTHS = 32, 48  # atoms have only the first
 VECTOR = 8  # of float16s, for cuBLAS's fastest kernels
 PADDED_KEYS, WINDOW = 64, 32
 RANGE_BITS = 15
+LENGTH_PARTS = 8
+HOPPER_TILINGS = {"project": 8, "update": 8, "attend": 6}
 SCALES, BIASES, WEIGHT_SUMS, UNITS, GAINS, OFFSETS = range(6)  # the rows of a product's columns
 NO_KEY_NORM, KEY_NORM_OF_X, KEY_NORM_OF_QUERIES = range(3)
 
@@ -31,7 +33,7 @@ class Weights(StepProblem):
     enums = (WeightKernel,)
 
     _fields_ = (
-        *_integers("kernel type layers lines channels"),
+        *_integers("kernel type layers lines channels gains"),
         *_integers("weight_step gain_step bounds_step balance_step lines_step columns_pitch"),
         ("bound", ctypes.c_double),
     )
@@ -79,6 +81,37 @@ class Attention(StepProblem):
     _fields_ = (
         ("bias_batch", ctypes.c_int64),
         *_integers("type batch samples tokens key_count heads width"),
-        *_integers("pitch columns_pitch keys_pitch"),
+        *_integers("pitch columns_pitch keys_pitch tiling"),
         ("scale_log2", ctypes.c_double),
+    )
+
+
+class Epilogue(enum.IntEnum):
+    IN_UNITS = 0
+    CONDITIONING = 1
+    HIDDEN_UNITS = 2
+
+
+class Projection(StepProblem):
+    step = "diffusion_projection"
+    operands = ("operand", "weights", "columns", "line_terms", "result", "result_scales")
+    enums = (Epilogue,)
+
+    _fields_ = (
+        *_integers("tiling epilogue planes lines terms factors width columns_pitch"),
+        *_integers("channels runs shift_runs gate_runs"),
+    )
+
+
+class Update(StepProblem):
+    step = "diffusion_update"
+    operands = (
+        *("operand", "weights", "x", "line_scales", "column_scales", "update_mask"),
+        *("gates", "norms", "norm_units", "bounds", "result", "normalised", "squares"),
+    )
+
+    _fields_ = (
+        *_integers("tiling lines channels terms samples tokens conditions"),
+        *_integers("gates_pitch norms_pitch key_norm"),
+        ("eps", ctypes.c_double),
     )

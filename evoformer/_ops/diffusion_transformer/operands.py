@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from evoformer._ops.diffusion_transformer import abi, hopper
 from evoformer._ops.diffusion_transformer.abi import RANGE_BITS, LineKernel, Lines
 from evoformer._program.recorder import Recorder, Views
 from evoformer._program.view import View
@@ -22,13 +23,21 @@ class Options(NamedTuple):
 
 
 class Arithmetic:
-    def __init__(self, r: Recorder, options: Options) -> None:
-        self.r, self.eps = r, options.eps
+    def __init__(self, r: Recorder, options: Options, channels: int, factors: int) -> None:
+        """Of x, and of a hidden unit."""
+        self.r, self.eps, self.channels = r, options.eps, channels
         self.has_tensor_cores = any(map(r.has, TENSOR_CORES))
         # Before Ampere torch has no TF32, whatever it allows.
         is_tf32 = r.has(Feature.MMA_TF32) and bool(r.precision_flags(Type.F32))
         self.is_exact = not (is_tf32 or (options.is_fast and self.has_tensor_cores))
         self.type = Type.F32 if self.is_exact else Type.F16
+        # Hopper's own products scale hidden units by a bound, which each factor makes looser.
+        self.is_fused = (
+            r.has(Feature.WGMMA | Feature.TMA)
+            and not self.is_exact
+            and channels in (abi.SHORT_LINE, abi.LONG_LINE)
+            and (factors == 2 or options.is_fast)
+        )
 
     def splits(self, channels: int) -> bool:
         return self.is_exact and self.has_tensor_cores and channels >= SHORTEST_SPLIT
@@ -42,6 +51,13 @@ class Arithmetic:
         """Sums of this precision's type, for an operand whose lines have a bound."""
         sums = self.r.empty(self.type, *operand.shape[:-1], weights.shape[-2])
         return self.r.product(operand, weights.T, sums, halvings=0 if self.is_exact else RANGE_BITS)
+
+    def condition(self, operand: View, moments: View, weights: View, columns: View) -> View:
+        """Some layers' conditioning, side by side."""
+        weights = weights.view(-1, weights.shape[-1])
+        if self.is_fused:
+            return hopper.condition(self.r, operand, moments, weights, columns, self.channels)
+        return self.project(operand, weights)
 
     def normalise_condition(self, condition: View, prepared: Views) -> tuple[View, View]:
         """An operand, and its moments. Samples that share a condition share its lines."""

@@ -34,7 +34,8 @@ _BIAS_BLOCK = 2**26  # values that are projected at a time
 class Preparation:
     def __init__(self, r: Recorder, views: Any, options: Options) -> None:
         self.r, self.views, self.options = r, views, options
-        self.arithmetic, self.layers = Arithmetic(r, options), len(views["q_weight"])
+        self.layers, _, channels = views["q_weight"].shape
+        self.arithmetic = Arithmetic(r, options, channels, 3 if views["factor_weight"] else 2)
         self.bounds = r.fill(r.empty(Type.F32, self.layers, len(NORMS)), 1)
         self.units: dict[str, View] = {}  # of each projection's outputs
         self.prepared: dict[str, View | None] = dict.fromkeys(PREPARED) | {"bounds": self.bounds}
@@ -53,8 +54,8 @@ class Preparation:
             self.prepared["keys_of_windows"] = self.r.contiguous(keys)
         if (condition := self.views["atom_condition"]) and condition.size:
             operand, moments = self.arithmetic.normalise_condition(condition, self.prepared)
-            lines: Any = self.prepared["conditioning_lines"]
-            sums = self.arithmetic.project(operand, lines.view(-1, lines.shape[-1]))
+            weights: Any = (self.prepared[f"conditioning_{part}"] for part in ("lines", "columns"))
+            sums = self.arithmetic.condition(operand, moments, *weights)
             self.prepared |= {"conditioning": sums, "moments": moments}
         return self.prepared
 
@@ -81,6 +82,7 @@ class Preparation:
                 bound=channels**0.5 if product == "conditioning" else 1,
             )  # fmt: skip
             self.units[name] = result[UNITS]
+        self.units[product] = columns[UNITS]
         parts = {"lines": lines, "columns": columns, "balance": balance}
         self.prepared |= {f"{product}_{part}": view for part, view in parts.items()}
 
@@ -117,6 +119,8 @@ class Preparation:
         }
         if name == "out":
             source["gain"] = self.units["v"]
+        elif name == "down" and self.arithmetic.is_fused:
+            source["gain"] = self.units["hidden"]
         elif name in PROJECTIONS["hidden"]:
             source["bounds"] = self.bounds[:, NORMS.index("transition")]
         elif name in PROJECTIONS["heads"]:
@@ -130,6 +134,8 @@ class Preparation:
         if kernel != WeightKernel.STAGE_WEIGHTS:
             steps["balance" if kernel == WeightKernel.MEASURE_WEIGHTS else "bounds"] = result
         fields |= {f"{n}_step": v.strides[0] * (len(v) > 1) for n, v in steps.items() if v}
+        if gain := steps["gain"]:
+            fields["gains"] = gain.shape[1] // weight.shape[2]
         self.r.launch(Weights(kernel, self.arithmetic.type, *weight.shape, **fields), reads, writes)
 
     def _stage_bias(self) -> View:

@@ -1,12 +1,15 @@
 """Inputs for a diffusion transformer, the same in plain PyTorch, and the bound on our error."""
 
+import contextlib
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from torch.nn import functional
 
-from evoformer._ops.diffusion_transformer import AXES, HEAD_NORMS, OP, WEIGHTS
-from evoformer._torch import dispatch
+from evoformer._ops.diffusion_transformer import AXES, HEAD_NORMS, OP, WEIGHTS, abi, hopper
+from evoformer._torch import dispatch, programs
+from evoformer._torch.cache import Cache
 
 EPS = 1e-5
 KEY_NORM = tuple(name for name in WEIGHTS if name.startswith("key_"))
@@ -79,6 +82,18 @@ def options_of(case):
 
 def ours(case, inputs):
     return dispatch.call(OP, [inputs.get(name) for name in OP.inputs], options_of(case))
+
+
+@contextlib.contextmanager
+def with_tiling(index):
+    """On Hopper, each step that has so many takes that one."""
+
+    def tiling(step):
+        stem = {"attend": step, "out": "update", "down": "update"}.get(step, "project")
+        return index % abi.HOPPER_TILINGS[stem] + 1
+
+    with mock.patch.object(hopper, "tiling", tiling), mock.patch.object(programs, "cache", Cache()):
+        yield
 
 
 def plain(case, inputs, matmul=torch.matmul):

@@ -1,6 +1,9 @@
 """Short lines and long ones, and each tiling of attention, for compute-sanitizer."""
 
-from tests.ops.diffusion_transformer.cases import Case, inputs_of, ours
+from evoformer._ops.diffusion_transformer.abi import HOPPER_TILINGS
+from evoformer.archs.families import Feature
+from evoformer.runtime import devices
+from tests.ops.diffusion_transformer.cases import Case, inputs_of, ours, with_tiling
 
 CASES = (
     Case(5),
@@ -9,6 +12,8 @@ CASES = (
     Case(5, 1, 2, keys=9, absent=(), has_head_norms=True, is_parallel=True),
     Case(5, 1, 1, 1, 512, 8, 3, 144, 8, has_head_norms=True, is_parallel=True),
 )
+# Long enough for Hopper's kernels to fill a stage again.
+TILED = Case(261, 1, 1, 1, 768, 8, 1, 48, 392, is_shared=True, is_fast=True)
 
 
 def calls(precision, dtype, device):
@@ -16,3 +21,8 @@ def calls(precision, dtype, device):
     for case in CASES if precision in ("f32", "f16") else ():
         inputs = {name: tensor.to(device) for name, tensor in inputs_of(case).items()}
         yield f"{case}", [ours(case._replace(is_fast=is_fast), inputs)]
+    if is_fast and devices.device(0).family().has(Feature.WGMMA):
+        inputs = {name: tensor.to(device) for name, tensor in inputs_of(TILED).items()}
+        for index in range(max(HOPPER_TILINGS.values())):
+            with with_tiling(index):
+                yield f"tiling {index}", [ours(TILED, inputs)]

@@ -59,7 +59,7 @@ def uneven_units(inputs):
         sizes = torch.logspace(-2, 2, inputs[f"{source}_weight"].shape[1])
         inputs[f"{source}_weight"] *= sizes[:, None]
         inputs[f"{reader}_weight"] /= sizes[:, None] if reader == "q" else sizes
-    inputs["q_bias"] /= sizes
+    scaled("q_bias", by=1 / sizes)(inputs)
 
 
 def closed_norms(inputs):

@@ -1,5 +1,5 @@
 // Chooses a tiling of attention, and launches it.
-#include "ops/diffusion_transformer/host/units.h"
+#include "ops/diffusion_transformer/host/sm90.h"
 
 namespace evo::diffusion_attention {
 
@@ -8,7 +8,46 @@ using namespace diffusion;
 struct Plan {
   Problem problem;
   AttentionTiling tiling;
+  bool has_wgmma;
 };
+
+// In cycles, for each tile of keys. A warpgroup alone leaves much of its SM idle.
+double time_of(const sm90::AttentionShape& shape, const Problem& p, int multiprocessors) {
+  const i64 blocks = i64{p.batch} * p.samples * p.heads * ceil_div(p.tokens, shape.queries());
+  const i64 each = ceil_div<i64>(blocks, multiprocessors);
+  const double busy = each * (shape.warpgroups * 300.0 + 150.0);
+  const double waiting = ceil_div<i64>(each, shape.resident) * 800.0;
+  return busy > waiting ? busy : waiting;
+}
+
+int run_on_wgmma(const Problem& p, const AttentionParams& common, const Queue& queue) {
+  const int slot = sm90::choose(sm90::kAttentionShapes, p.tiling, [&](const auto& shape) {
+    return time_of(shape, p, queue.multiprocessors());
+  });
+  const sm90::AttentionShape& shape = sm90::kAttentionShapes[slot];
+  sm90::HopperAttentionParams params{{}, {}, common};
+  const i64 samples = i64{p.batch} * p.samples;
+  EVO_TRY(encode_tensor_map(&params.keys, const_cast<void*>(common.keys), 2, Swizzle::by_row,
+                            {{p.width, 1, sm90::kStepChannels},
+                             {p.tokens, p.keys_pitch, sm90::kStageKeys},
+                             {2, p.heads * p.width, 2},
+                             {p.heads, p.width, 1},
+                             {samples, i64{p.tokens} * p.keys_pitch, 1}},
+                            queue.error));
+  // In words of two values. A box's rows are the longest that TMA takes.
+  constexpr int kRow = 256;
+  const i64 window = round_up(p.tokens, kPaddedKeys) * kWindow / 2;
+  const i64 windows = ceil_div(p.tokens, kWindow);
+  EVO_TRY(encode_tensor_map(&params.bias, const_cast<void*>(common.bias), 4, Swizzle::none,
+                            {{kRow, 1, kRow},
+                             {window / kRow, kRow, kTileValues / kRow},
+                             {windows, window, shape.queries() / kWindow},
+                             {p.heads, windows * window, 1},
+                             {p.batch, p.bias_batch / 2, 1}},
+                            queue.error));
+  const i64 blocks = samples * p.heads * ceil_div(p.tokens, shape.queries());
+  return queue.launch(slot, blocks, shape.threads, &params, Start::early);
+}
 
 int make_plan(const Problem& p, Planner& planner, Plan* plan) {
   if (p.batch < 1 || p.samples < 1 || p.tokens < 1 || p.key_count < 1 || p.heads < 1 ||
@@ -18,7 +57,10 @@ int make_plan(const Problem& p, Planner& planner, Plan* plan) {
                 p.tokens, p.width);
   }
   const bool is_narrow = p.width == kNarrowHeads.width;
-  *plan = {p, is_narrow ? kNarrowHeads : kWideHeads};
+  *plan = {p, is_narrow ? kNarrowHeads : kWideHeads,
+           !is_narrow && p.type == EVO_F16 && planner.features.has(kWgmma | kTma)};
+  if (plan->has_wgmma)
+    return sm90::use_kernels(planner, "attend", sm90::kAttentionShapes, p.tiling);
   use_kernel(planner, p.type, is_narrow ? "attend_narrow" : "attend_wide",
              attention_shape(plan->tiling, p.type == EVO_F32).shared_bytes);
   return EVO_OK;
@@ -43,6 +85,7 @@ int run(const Plan& plan, const Operands& at, const Queue& queue) {
       p.key_count,
       p.heads,
       static_cast<float>(p.scale_log2)};
+  if (plan.has_wgmma) return run_on_wgmma(p, params, queue);
   const i64 blocks = i64{p.batch} * p.samples * p.heads * ceil_div(p.tokens, plan.tiling.queries());
   return queue.launch(0, blocks, 32 * plan.tiling.warps, &params, Start::early);
 }
@@ -53,7 +96,7 @@ const evo_fact kFacts[] = {
     EVO_FIELD(Problem, batch), EVO_FIELD(Problem, samples), EVO_FIELD(Problem, tokens),
     EVO_FIELD(Problem, key_count), EVO_FIELD(Problem, heads), EVO_FIELD(Problem, width),
     EVO_FIELD(Problem, pitch), EVO_FIELD(Problem, columns_pitch), EVO_FIELD(Problem, keys_pitch),
-    EVO_FIELD(Problem, scale_log2),
+    EVO_FIELD(Problem, tiling), EVO_FIELD(Problem, scale_log2),
     kOperandsFact,
     EVO_END_OF_FACTS,
 };

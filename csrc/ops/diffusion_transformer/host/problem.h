@@ -1,6 +1,7 @@
 // The steps' arguments. abi.py mirrors them, and params.h says what each means.
 //
-// `type` is that of the unit: EVO_F16 for TF32's precision, or EVO_F32 for float32's.
+// `type` is that of the unit: EVO_F16 for TF32's precision, or EVO_F32 for float32's. A `tiling`
+// counts Hopper's from 1, and 0 leaves the choice to the launcher.
 #pragma once
 
 #include "launcher/facts.h"
@@ -10,7 +11,7 @@ namespace evo::diffusion_weights {
 enum { EVO_MEASURE_WEIGHTS, EVO_STAGE_WEIGHTS, EVO_BOUND_NORMS };
 
 struct Problem {
-  int32_t kernel, type, layers, lines, channels;
+  int32_t kernel, type, layers, lines, channels, gains;
   int32_t weight_step, gain_step, bounds_step, balance_step, lines_step, columns_pitch;
   double bound;
 };
@@ -50,9 +51,36 @@ namespace evo::diffusion_attention {
 struct Problem {
   int64_t bias_batch;
   int32_t type, batch, samples, tokens, key_count, heads, width, pitch, columns_pitch, keys_pitch;
+  int32_t tiling;
   double scale_log2;
 };
 
 EVO_OPERANDS(sums, line_scales, columns, keys, key_units, bias, indices, result);
 
 }  // namespace evo::diffusion_attention
+
+namespace evo::diffusion_projection {
+
+enum { EVO_IN_UNITS, EVO_CONDITIONING, EVO_HIDDEN_UNITS };
+
+struct Problem {
+  int32_t tiling, epilogue, planes, lines, terms, factors, width, columns_pitch;
+  int32_t channels, runs, shift_runs, gate_runs;
+};
+
+EVO_OPERANDS(operand, weights, columns, line_terms, result, result_scales);
+
+}  // namespace evo::diffusion_projection
+
+namespace evo::diffusion_update {
+
+struct Problem {
+  int32_t tiling, lines, channels, terms, samples, tokens, conditions;
+  int32_t gates_pitch, norms_pitch, key_norm;
+  double eps;
+};
+
+EVO_OPERANDS(operand, weights, x, line_scales, column_scales, update_mask, gates, norms, norm_units,
+             bounds, result, normalised, squares);
+
+}  // namespace evo::diffusion_update
