@@ -17,6 +17,7 @@ _NAMES = [
     "transition",
     "layer_norm",
     "diffusion_transformer",
+    "rigid_alignment",
     "basic",
     "tokenwise",
     "fused",

@@ -73,9 +73,8 @@ def test_a_sound_node_runs_both_passes_in_each_dtype(use_torch, doctor):
     assert [check["dtype"] for check in gpu["checks"]] == ["float16", "bfloat16", "float32", "tf32"]
     assert all(0 < check["error"] < check["limit"] for check in gpu["checks"])
     in_each_dtype = sorted(4 * [op.name for op in ops()[:4]])
-    assert [check["op"] for check in gpu["op_checks"]] == in_each_dtype + 2 * [
-        "diffusion_transformer"
-    ]
+    in_float32 = sorted(2 * ["diffusion_transformer", "rigid_alignment"])
+    assert [check["op"] for check in gpu["op_checks"]] == in_each_dtype + in_float32
     of_attention = {unit.name for unit in units_of(FAMILIES["sm80"])}
     assert {
         k for unit in UNITS["sm80"] if unit.name not in of_attention for k in unit.kernels
@@ -94,7 +93,7 @@ def test_the_text_explains_the_choice_and_warns_of_ptx(use_torch, capsys, monkey
     output = capsys.readouterr()
     assert "Loads compute_80 (PTX)" in output.out
     assert "sm_80 is ruled out by EVOFORMER_TARGET" in output.out
-    assert output.out.count(" passed") == 19
+    assert output.out.count(" passed") == 21
     assert "the driver must compile" in output.err
 
 

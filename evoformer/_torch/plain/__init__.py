@@ -9,7 +9,14 @@ from torch import Tensor
 from evoformer._program.program import Part, Program
 from evoformer._program.view import View
 from evoformer._torch.arguments import DTYPES
-from evoformer._torch.plain import attention, basic, diffusion_transformer, shrinkage, tokenwise
+from evoformer._torch.plain import (
+    attention,
+    basic,
+    diffusion_transformer,
+    rigid_alignment,
+    shrinkage,
+    tokenwise,
+)
 from evoformer.runtime.abi import StepProblem
 
 # By kind of step. Any other's problem has a method `plain`, which uses only operators.
@@ -23,6 +30,7 @@ STEPS: dict[str, Callable[..., None]] = {
     "diffusion_bias": diffusion_transformer.stage_bias,
     "diffusion_lines": diffusion_transformer.run_lines,
     "diffusion_attention": diffusion_transformer.attend,
+    "rigid_alignment": rigid_alignment.align,
 }
 
 

@@ -63,14 +63,40 @@ def _is_ours(x: Tensor) -> bool:
 
 
 def _levels(schedule: Tensor, gamma: float, least: float, noise: float, step: float) -> Tensor:
-    """For each step: its noise level, the deviation of the noise that it adds, and its length."""
+    """For each step: its noise level, the deviation of the noise that it adds, and how much of
+    the way to the denoised coordinates it goes."""
     before, after = schedule[:-1], schedule[1:]
     level = torch.where(after > least, before * (gamma + 1), before)
-    return torch.stack([level, noise * (level**2 - before**2).sqrt(), step * (after - level)], 1)
+    deviation = noise * (level**2 - before**2).sqrt()
+    return torch.stack([level, deviation, step * (level - after) / level], 1)
+
+
+def _noised(x: Tensor, levels: Tensor) -> Tensor:
+    return torch.addcmul(x, levels[1], torch.randn_like(x))
 
 
 def _advanced(noisy: Tensor, denoised: Tensor, levels: Tensor) -> Tensor:
-    return noisy + levels[2] * ((noisy - denoised) / levels[0])
+    return torch.lerp(noisy, denoised.to(noisy.dtype), levels[2])
+
+
+@functools.cache
+def _rotation_forms() -> Tensor:
+    """Quadratic forms in a quaternion: nine entries of its rotation, and then their divisor."""
+    forms = torch.zeros(10, 4, 4, dtype=torch.float32, device="cpu")
+    forms[9].fill_diagonal_(1)
+    for i, j, k in (0, 1, 2), (1, 2, 0), (2, 0, 1):
+        forms[4 * i].fill_diagonal_(-1)
+        forms[4 * i, 0, 0] = forms[4 * i, 1 + i, 1 + i] = 1
+        forms[3 * j + k, 1 + j, 1 + k] = forms[3 * k + j, 1 + j, 1 + k] = 2
+        forms[3 * j + k, 0, 1 + i], forms[3 * k + j, 0, 1 + i] = -2, 2
+    return forms
+
+
+def _rotations(quaternions: Tensor, forms: Tensor) -> Tensor:
+    """In four kernels, and with no matrix product, which TF32 would round."""
+    squares = quaternions[:, None, :, None] * quaternions[:, None, None, :]
+    values = (squares * forms).sum((2, 3))
+    return (values[:, :9] / values[:, 9:]).view(-1, 3, 3)
 
 
 def openfold3(home: Names, given: Names) -> Tensor | None:
@@ -80,7 +106,7 @@ def openfold3(home: Names, given: Names) -> Tensor | None:
 
     def step(x: Tensor, levels: Tensor) -> tuple[Tensor]:
         x = home["centre_random_augmentation"](xl=x, atom_mask=given["atom_mask"])
-        noisy = x + levels[1] * torch.randn_like(x)
+        noisy = _noised(x, levels)
         mask = given["batch"]["token_mask"]
         denoised = own.diffusion_module(xl_noisy=noisy, token_mask=mask, t=levels[0], **given)
         return (_advanced(noisy, denoised, levels),)
@@ -102,9 +128,8 @@ def protenix(home: Names, given: Names) -> Tensor | None:
     helpers = home["centre_random_augmentation"].__globals__
 
     def step(x: Tensor, levels: Tensor, rotations: Tensor) -> tuple[Tensor]:
-        x = helpers["rot_vec_mul"](rotations.unsqueeze(-3), x - x.mean(-2, keepdim=True))
-        x = x + x.new_empty(*x.shape[:-2], 1, 3).normal_()
-        noisy = x + levels[1] * torch.randn_like(x)
+        x = (rotations.unsqueeze(-3) * (x - x.mean(-2, keepdim=True)).unsqueeze(-2)).sum(-1)
+        noisy = _noised(x + x.new_empty(*x.shape[:-2], 1, 3).normal_(), levels)
         level = levels[0].expand(x.shape[:-2])
         return (
             _advanced(noisy, denoiser(x_noisy=noisy, t_hat_noise_level=level, **given), levels),
@@ -114,7 +139,7 @@ def protenix(home: Names, given: Names) -> Tensor | None:
         """SciPy draws the rotations."""
         for levels in table:
             drawn = helpers["uniform_random_rotation"](math.prod(shape))
-            yield levels, drawn.view(*shape, 3, 3).to(single.device, non_blocking=True)
+            yield levels, drawn.float().view(*shape, 3, 3).to(single.device, non_blocking=True)
 
     atoms = given["input_feature_dict"]["atom_to_token_idx"].shape[-1]
     steps, parts = Steps(denoiser, step), []
@@ -136,24 +161,22 @@ def boltz(home: Names, given: Names) -> Names | None:
     # Its own batches can be larger than it was asked for, or single samples.
     size = max(most, -(-samples // (samples % most + 1)))
     weights = mask.float().expand(samples, -1)
+    forms = _rotation_forms().to(own.device, non_blocking=True)
 
     def step(x: Tensor, levels: Tensor) -> tuple[Tensor, ...]:
-        rotations, shifts = home["compute_random_augmentation"](
-            samples, device=x.device, dtype=x.dtype
-        )
-        x = torch.bmm(x - x.mean(-2, keepdim=True), rotations) + shifts
-        noisy = x + levels[1] * torch.randn_like(x)
+        rotations = _rotations(torch.randn(samples, 4, device=x.device), forms)
+        shifts = torch.randn(samples, 1, 3, device=x.device)
+        noisy = _noised(torch.bmm(x - x.mean(-2, keepdim=True), rotations) + shifts, levels)
         parts = [
             own.preconditioned_network_forward(
                 part, levels[0].expand(len(part)), {"multiplicity": len(part), **others}
             )
             for part in noisy.split(size)
         ]
-        denoised = torch.cat(parts).to(x.dtype)
+        denoised = (torch.cat(parts) if len(parts) > 1 else parts[0]).to(x.dtype)
         moved = noisy
         if own.alignment_reverse_diff:
-            with torch.autocast(x.device.type, enabled=False):
-                moved = alignment.aligned(noisy, denoised, weights, weights)
+            moved = alignment.aligned(noisy, denoised, weights, weights)
         return _advanced(moved, denoised, levels), noisy, denoised
 
     schedule = own.sample_schedule(given["num_sampling_steps"])
