@@ -11,6 +11,7 @@ from evoformer import _usage, compat
 from evoformer.cli import main
 from evoformer.compat.models import fast
 from tests.compat.small_models import MASK, Z, block, fork  # noqa: F401
+from tests.standin.notes import Notes
 
 # ruff: noqa: F811
 
@@ -54,6 +55,18 @@ def test_results_keep_their_dtype_and_training_its_precision(block):
     with torch.no_grad():
         assert block.transition(Z).dtype == torch.float32
         assert block.double().transition(Z.double()).dtype == torch.float64
+
+
+@pytest.mark.parametrize(("capability", "expected"), [((7, 5), False), ((8, 0), True)])
+def test_bfloat16_starts_at_ampere_even_under_a_compiler(capability, expected):
+    def choose(x):
+        return x + fast._has_bfloat16(0)
+
+    torch.compiler.reset()
+    with Notes().active() as gpu:
+        gpu.capability = capability
+        for run in choose, torch.compile(choose, backend="eager", fullgraph=True):
+            assert run(torch.zeros(())) == expected
 
 
 def test_a_precision_that_we_lack_is_refused(block, monkeypatch, capsys):

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from evoformer import _usage
-from evoformer._torch import precision
+from evoformer._program.recorder import Gpu
+from evoformer._torch import precision, routing
 from evoformer.compat import FAST, MARK, requested_precision
+from evoformer.runtime import devices
 
 DEVICES = {"cuda"}  # a CPU gains nothing
 _DEFAULT = requested_precision()
@@ -32,15 +34,20 @@ def is_chosen(layer: nn.Module) -> bool:
 def lowered(forward: Callable[..., Any], layer: nn.Module, first: Any, **named: Any) -> Any:
     x = named["z"] if first is None else first
     is_lowered = x.dtype == precision.product_dtype(x) == torch.float32 and x.device.type in DEVICES
-    if torch.is_grad_enabled() or not is_lowered or not _has_bfloat16(x):
+    is_lowered = is_lowered and not torch.is_grad_enabled()
+    if not is_lowered or (x.is_cuda and not _has_bfloat16(x.device.index)):
         return forward(layer, first, **named)
     with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
         results = forward(layer, first, **named)
     return tree_map(_widened, results)
 
 
-def _has_bfloat16(x: Tensor) -> bool:
-    return not x.is_cuda or torch.cuda.get_device_capability(x.device)[0] >= 8
+def _has_bfloat16(ordinal: int) -> bool:
+    return Gpu.of(devices.device(ordinal)).is_ampere_or_later
+
+
+if routing.HAS_CUSTOM_OPS:
+    _has_bfloat16 = torch.compiler.assume_constant_result(_has_bfloat16)
 
 
 def _widened(value: object) -> object:
