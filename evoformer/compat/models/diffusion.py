@@ -120,12 +120,10 @@ def run(
 
 
 def _run_layers(weights: _Weights, inputs: dict[str, Tensor], options: Options) -> Any:
-    # Neither pass has all the inputs. The layers are alike, so the first stands for the stack.
-    alike = {name: w[0].expand(len(w), *w[0].shape) for name, w in weights.items()} | inputs
-    arguments.check(OP, [alike.get(name) for name in OP.inputs], options)
     constants = {name: inputs[name] for name in OP.constants if name in inputs}
     changing = [inputs.get(name) for name in OP.inputs if name not in OP.constants]
-    if (prepared := _prepare(constants, weights, options)) is not None:
+    forms = {n: (t.shape, t.dtype, t.device) for n, t in inputs.items() if n not in constants}
+    if (prepared := _prepare(constants, weights, forms, options)) is not None:
         return _predict(changing, prepared, options)
     tensors = inputs | _stacked(weights)
     return dispatch.call(OP, [tensors.get(name) for name in OP.inputs], options)
@@ -152,11 +150,20 @@ def _stacked(weights: _Weights) -> dict[str, Tensor]:
 
 
 @as_one_step
-def _prepare(constants: dict[str, Tensor], weights: _Weights, options: Options) -> Any:
-    """Apart, so that a replay does it once. None under a tracer, which records the op whole."""
+def _prepare(
+    constants: dict[str, Tensor], weights: _Weights, forms: dict[str, Any], options: Options
+) -> Any:
+    """Apart, so that a replay does it once. None under a tracer, which records the op whole.
+
+    Neither pass has all the inputs, so it checks the call, from the `forms` of the changing ones.
+    """
     if routing.choose(OP.function, *constants.values()) != routing.BARE:
         return None
-    tensors = list(map((constants | _stacked(weights)).get, OP.constants))
+    given = constants | _stacked(weights)
+    for name, (shape, dtype, device) in forms.items():
+        given[name] = torch.empty((), dtype=dtype, device=device).expand(shape)
+    arguments.check(OP, list(map(given.get, OP.inputs)), options)
+    tensors = list(map(given.get, OP.constants))
     return programs.run(OP, passes.PREPARING, tensors, options, precision.allows_tf32())
 
 
