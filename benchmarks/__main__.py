@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--suites",
         default="models",
         help="all, or some of models (the default), sweep, host and an op's own, such as shapes, "
-        "values, padding, deterministic and layers",
+        "values, padding, deterministic, layers and samples",
     )
     run.add_argument(
         "--implementations",

@@ -32,6 +32,11 @@ def draw(run: dict[str, Any], path: Path) -> None:
     for panels, ((name, suite), cases) in zip(grid, suites.items(), strict=True):
         op = folder_of(name)
         for axes, timed in zip(panels, PASSES, strict=True):
+            if timed != PASSES[0] and not any(
+                timed in r for c in cases.values() for r in c.values()
+            ):
+                axes.set_axis_off()  # the op is for prediction alone
+                continue
             (_lines if suite == "sweep" else _bars)(axes, op, cases, timed)
             axes.set_title(f"{name}, {suite}: {_HEADINGS[timed]}")
             axes.set_ylabel("host µs per call" if suite == "host" else f"{op.WORK}s per nanosecond")

@@ -76,17 +76,18 @@ def _row(
     ours = records.get(OURS)
     if ours is None or "failure" in ours:
         return row
+    timed = [p for p in PASSES if p in ours]  # an op may be for prediction alone
     if gain := _gain(records):
         row["Speed-up over the best peer"] = _pair(gain)
     if "floor_ms" in ours:
         row["Forward ÷ floor"] = f"{ours['forward_ms'] / ours['floor_ms']:.3g}"
     if suite == "sweep":
-        row[f"ps per {op.WORK}"] = _pair(ours[p] * 1e9 / op.work(case) for p in PASSES)
-    if suite == "models":
+        row[f"ps per {op.WORK}"] = _pair(ours[p] * 1e9 / op.work(case) for p in timed)
+    if suite == "models" and "peak_mib" in ours:
         row["Peak MiB"] = f"{ours['peak_mib']:.0f}"
     baseline = cases.get(case["baseline"], {}).get(OURS)
     if baseline and "failure" not in baseline:
-        ratios = _pair(ours[p] / baseline[p] for p in PASSES)
+        ratios = _pair(ours[p] / baseline[p] for p in timed)
         row["Relative time"] = f"{ratios} of {case['baseline']}"
     return row
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -15,8 +16,13 @@ from benchmarks import measure, rates, run
 from benchmarks.__main__ import main
 from benchmarks.attention import cases, floor
 from benchmarks.attention.cases import Case
+from benchmarks.diffusion_transformer import cases as diffusion_cases
+from benchmarks.diffusion_transformer import floor as diffusion_floor
+from benchmarks.diffusion_transformer import implementations as diffusion_implementations
 from benchmarks.pair_layers import cases as layer_cases
 from benchmarks.pair_layers import implementations as layer_implementations
+from evoformer._ops import passes
+from evoformer._torch import programs
 from tests.audit.made_up import write_tree
 
 SMALL = {
@@ -29,6 +35,15 @@ SMALL = {
     "host": [Case("tiny", 2, 8, bool_mask=True, deterministic=True)],
 }
 SMALL_LAYERS = {"models": [layer_cases.Case("block", layer_cases.BLOCK, 9, 16, 2, float32_x=True)]}
+TOKENS = diffusion_cases.Case("tokens", 9, 2, layers=7, channels=64, condition=24, heads=2)
+ATOMS = dataclasses.replace(TOKENS, name="atoms", tokens=96, layers=2, has_windows=True)
+SMALL_DIFFUSION = {
+    "models": [
+        dataclasses.replace(ATOMS, has_key_norm=True),
+        dataclasses.replace(ATOMS, name="fast", has_factor=True, is_fast=True, baseline="atoms"),
+    ],
+    "sweep": [TOKENS, dataclasses.replace(TOKENS, name="long", tokens=32, tf32=True)],
+}
 RATES = rates.Rates(exponentials=4e12, flops=8e14, bytes=3e12)
 
 LAYER = {
@@ -64,6 +79,7 @@ def scripted(monkeypatch):
     times = iter([1.0, 3.0, 2.0, 12.0] * 10)
     monkeypatch.setattr(cases, "SUITES", SMALL)
     monkeypatch.setattr(layer_cases, "SUITES", SMALL_LAYERS)
+    monkeypatch.setattr(diffusion_cases, "SUITES", {})
     monkeypatch.setattr(run, "DEVICE", "cpu")
     monkeypatch.setattr(rates, "measure_rates", lambda dtype: RATES)
     for clock in ("gpu_milliseconds", "host_milliseconds"):
@@ -101,6 +117,29 @@ def test_a_peer_that_cannot_train_is_compared_in_the_forward_pass(
     assert main(["run", *options]) == 0
     assert main(["show", saved, "--plot", str(tmp_path / "run.png")]) == 0
     assert capsys.readouterr().out.count("| block | 9, 16 | 1 / 3 | 2 | 2 |") == 2
+
+
+def test_an_op_for_prediction_alone(scripted, monkeypatch, tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setattr(diffusion_cases, "SUITES", SMALL_DIFFUSION)
+    saved, plot = tmp_path / "run.json", tmp_path / "run.png"
+    options = ["--suites", "all", "--implementations", "evoformer,sdpa", "--json", str(saved)]
+    assert main(["run", "--ops", "diffusion_transformer", *options]) == 0
+    tables = capsys.readouterr().out
+    assert "| tokens | 9, 2, 64, 7 | 1 | 3 | 3 |" in tables and "2 of atoms" in tables
+    for record in json.loads(saved.read_text())["records"]:
+        is_lowered = record["case"]["is_fast"] and record["implementation"] == "sdpa"
+        assert 1e-3 < record["error"] < 0.02 if is_lowered else record["error"] < 1e-3
+    assert main(["show", str(saved), "--plot", str(plot)]) == 0 and plot.stat().st_size
+
+
+@pytest.mark.parametrize("case", [TOKENS, ATOMS], ids=lambda case: case.name)
+def test_only_the_transformers_prepared_pass_is_timed(case):
+    inputs = diffusion_cases.make_inputs(case, torch.bfloat16, "cpu")
+    contender = diffusion_implementations.IMPLEMENTATIONS["evoformer"][1](inputs)
+    with mock.patch.object(programs, "run", side_effect=programs.run) as runs, torch.no_grad():
+        contender.forward()
+    assert {call.args[1] for call in runs.mock_calls} == {passes.PREPARED}
 
 
 def test_another_op_needs_only_its_folder(scripted, monkeypatch, tmp_path, capsys):
@@ -176,14 +215,24 @@ def test_the_floor_is_the_slowest_resource():
     assert floor.forward_floor_ms(short, RATES, 2) == pytest.approx(768 * 32 * 128 * 8 / 3e9)
 
 
+def test_the_transformers_floor_is_its_weights_or_its_products():
+    few, many = (diffusion_cases.Case("", 32, samples, tf32=True) for samples in (1, 100))
+    weights, conditioning = 24 * 11 * 768**2, 24 * 6 * 768 * 384
+    read = 2 * (weights + conditioning + 24 * 16 * 32**2)
+    flops = 2 * 32 * (100 * (weights + 24 * 2 * 32 * 768) + conditioning)
+    assert diffusion_floor.forward_floor_ms(few, RATES, 2) == pytest.approx(read / 3e9)
+    assert diffusion_floor.forward_floor_ms(many, RATES, 2) == pytest.approx(flops / 8e11)
+
+
 def test_every_baseline_is_in_its_suite():
-    for suite in *cases.SUITES.values(), *layer_cases.SUITES.values():
+    for suite in (s for op in (cases, layer_cases, diffusion_cases) for s in op.SUITES.values()):
         assert {case.baseline for case in suite} <= {None, *(case.name for case in suite)}
 
 
 @pytest.mark.gpu
 def test_a_real_run(tmp_path):
     saved = tmp_path / "run.json"
-    options = ["--suites", "models,host", "--cases", "tri128,tiny", "--json", str(saved)]
+    names = "tri128,tiny,boltz256x1,protenix_atoms256x5"
+    options = ["--suites", "models,host", "--cases", names, "--json", str(saved)]
     assert main(["run", *options, "--implementations", "evoformer"]) == 0
-    assert [r["forward_ms"] > 0 for r in json.loads(saved.read_text())["records"]] == [True, True]
+    assert [r["forward_ms"] > 0 for r in json.loads(saved.read_text())["records"]] == [True] * 4
