@@ -8,23 +8,15 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from evoformer._ops.rigid_alignment import OP
 from evoformer._torch import dispatch, routing
 from evoformer.compat.models import functions, reach
 from evoformer.compat.replay import prediction, roles, sampler
-from evoformer.compat.replay.call import Call
 from evoformer.compat.replay.recorder import as_one_step
 
 NAME = "weighted_rigid_align"
-
-
-class Alignment(nn.Module):
-    """Names its recordings."""
-
-
-_ALIGNMENT = Alignment().eval()
 
 
 def replace_in(module: ModuleType) -> None:
@@ -45,7 +37,7 @@ def replace_in(module: ModuleType) -> None:
             duties[own] = lambda: own(*(tensor.cpu() for tensor in tensors))
             current = prediction.current()
             assert current
-            return current.step(Call(_ALIGNMENT, aligned, tensors, {}), is_denoiser=False)
+            return current.with_memory(lambda: aligned(*tensors))
 
     reach.wrappers[align] = object, own
     vars(module)[NAME] = align

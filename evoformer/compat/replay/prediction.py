@@ -78,7 +78,7 @@ class Prediction:
         self._recorded: Counter[type] = Counter()
         self._small_bytes = 0
 
-    def step(self, call: Call, is_denoiser: bool = True, is_whole: bool = False) -> Any:
+    def step(self, call: Call, is_whole: bool = False) -> Any:
         """A call that a sampler repeats. Its weights and its other arguments are constants.
 
         A whole step draws its own noise, and no other code runs between two of its calls. Its
@@ -90,9 +90,8 @@ class Prediction:
             is_unchanged = is_whole and key in self._steps
             snapshot = self._snapshots[call.module] if is_unchanged else self.snapshot(call.module)
             if key in self._steps or len(self._steps) < _MOST_KINDS:
-                counted = "steps" if is_denoiser else None
                 kind = HastySeries if is_whole else Series
-                work = partial(self._run, self._steps, key, call, snapshot, counted, kind)
+                work = partial(self._run, self._steps, key, call, snapshot, "steps", kind)
             else:
                 self._say(call.module, Refused("its arguments change on each step"))
         return self.with_memory(work, call.inputs[0].device if is_whole else None)
@@ -204,7 +203,7 @@ class Prediction:
         key: Hashable,
         call: Call,
         snapshot: state.Snapshot,
-        counted: str | None,
+        counted: str,
         kind: type[Series],
     ) -> Any:
         is_block = known is self._blocks
@@ -231,10 +230,9 @@ class Prediction:
         finally:
             self._is_busy = False
 
-    def _count(self, module: nn.Module, counted: str | None, replays: int = 1) -> None:
+    def _count(self, module: nn.Module, counted: str, replays: int = 1) -> None:
         _refusals[type(module)] = 0
-        if counted:
-            _usage.replayed[counted] += replays
+        _usage.replayed[counted] += replays
 
     def _record(
         self, is_block: bool, call: Call, weights: Sequence[Tensor], keep: Keep | None
