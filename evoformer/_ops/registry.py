@@ -18,6 +18,7 @@ _NAMES = [
     "layer_norm",
     "diffusion_transformer",
     "rigid_alignment",
+    "atom_sums",
     "basic",
     "tokenwise",
     "fused",

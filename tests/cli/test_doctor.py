@@ -73,7 +73,7 @@ def test_a_sound_node_runs_both_passes_in_each_dtype(use_torch, doctor):
     assert [check["dtype"] for check in gpu["checks"]] == ["float16", "bfloat16", "float32", "tf32"]
     assert all(0 < check["error"] < check["limit"] for check in gpu["checks"])
     in_each_dtype = sorted(4 * [op.name for op in ops()[:4]])
-    in_float32 = sorted(2 * ["diffusion_transformer", "rigid_alignment"])
+    in_float32 = sorted(2 * ["diffusion_transformer", "rigid_alignment"]) + 2 * ["atom_sums"]
     assert [check["op"] for check in gpu["op_checks"]] == in_each_dtype + in_float32
     of_attention = {unit.name for unit in units_of(FAMILIES["sm80"])}
     assert {

@@ -10,6 +10,7 @@ from evoformer._program.program import Part, Program
 from evoformer._program.view import View
 from evoformer._torch.arguments import DTYPES
 from evoformer._torch.plain import (
+    atom_sums,
     attention,
     basic,
     diffusion_transformer,
@@ -26,6 +27,7 @@ STEPS: dict[str, Callable[..., None]] = {
     "attention": attention.run,
     "tokenwise": tokenwise.run,
     "shrinkage": shrinkage.find,
+    "atom_sums": atom_sums.run,
     "diffusion_weights": diffusion_transformer.stage_weights,
     "diffusion_bias": diffusion_transformer.stage_bias,
     "diffusion_lines": diffusion_transformer.run_lines,
