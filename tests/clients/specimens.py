@@ -68,15 +68,21 @@ def boltz(package="boltz"):
     if attention := find(f"{layers}.attentionv2.AttentionPairBias"):
         yield attention(SINGLE, None, 4, compute_pair_bias=False)
     yield find(f"{layers}.outer_product_mean.OuterProductMean")(SINGLE, 8, PAIR)
+    modules, parts = (
+        f"{package}.model.modules",
+        ("atom_encoder", "token_transformer", "atom_decoder"),
+    )
+    sizes = {f"{part}_{what}": 2 for part in parts for what in ("depth", "heads")}
+    sizes |= {"atoms_per_window_keys": 64, "conditioning_transition_layers": 1}
+    if conditioning := find(f"{modules}.diffusion_conditioning.DiffusionConditioning"):
+        yield (whole := conditioning(SINGLE, PAIR, 2 * HEAD, 8, atom_feature_dim=264, **sizes))
+        yield whole.pairwise_conditioner
+    sizes["dim_fourier"] = 8
+    if package == "boltz":
+        first = find(f"{modules}.diffusion.DiffusionModule")
+        yield first(SINGLE, PAIR, 2 * HEAD, 8, atom_feature_dim=264, **sizes)
     diffusion = "diffusionv2" if package == "boltz" else "diffusion"
-    if denoiser := find(f"{package}.model.modules.{diffusion}.DiffusionModule"):
-        parts = "atom_encoder", "token_transformer", "atom_decoder"
-        sizes = {f"{part}_{what}": 2 for part in parts for what in ("depth", "heads")}
-        sizes |= {
-            "atoms_per_window_keys": 64,
-            "dim_fourier": 8,
-            "conditioning_transition_layers": 1,
-        }
+    if denoiser := find(f"{modules}.{diffusion}.DiffusionModule"):
         extras = [{"predict_res_type": True}, {"gaussian_random_3d_encoding_dim": 6}]
         for options in [{}, *(extras if package == "boltzgen" else ())]:
             yield denoiser(SINGLE, 2 * HEAD, **sizes, **options)
@@ -91,14 +97,21 @@ def protenix():
     homes = "protenix.model.triangular.layers", "protenix.openfold_local.model.primitives"
     home = next(sys.modules[name] for name in homes if name in sys.modules)
     compiled = find("protenix.model.layer_norm.layer_norm.FusedLayerNorm")
+    stack, encoder, decoder = (
+        find(f"protenix.model.modules.transformer.{name}")
+        for name in ("DiffusionTransformer", "AtomAttentionEncoder", "AtomAttentionDecoder")
+    )
+    conditioning = find("protenix.model.modules.diffusion.DiffusionConditioning")
+    atoms = {"c_token": 24, "c_atom": HEAD, "c_atompair": 8, "n_blocks": 1, "n_heads": 1}
     for is_compiled, single in itertools.product((False, True), (SINGLE, 0)):
         with mock.patch.dict(vars(home), fastln_is_installed=is_compiled, FusedLayerNorm=compiled):
             made = block(4, PAIR, single, c_hidden_mul=PAIR, c_hidden_pair_att=8, no_heads_pair=2)
-            stack = find("protenix.model.modules.transformer.DiffusionTransformer")
-            stacks = [
-                stack(2 * HEAD, 24, PAIR, 2, 2, cross_attention_mode=on) for on in (False, True)
-            ]
-            made = nn.ModuleList([made, *stacks])
+            made = nn.ModuleList([made])
+            for on in (False, True) if single else ():
+                made.append(stack(2 * HEAD, 24, PAIR, 2, 2, cross_attention_mode=on))
+                made.append(encoder(on, c_s=SINGLE, c_z=PAIR, **atoms))
+            if single:
+                made += [decoder(**atoms), conditioning(16.0, PAIR, SINGLE, 9, 8)]
         yield made
 
 
@@ -113,6 +126,16 @@ def openfold3():
     options = {"inf": 1e9} | ({"use_ada_layer_norm": True} if is_older else {})
     for queries, keys in (None, None), (32, 64):
         yield stack(**sizes, no_blocks=2, n_transition=2, n_query=queries, n_key=keys, **options)
+    layers = "openfold3.core.model.layers"
+    atoms = {"c_atom": HEAD, "c_atom_pair": 8, "c_token": 24, "c_hidden": HEAD, "no_heads": 1}
+    atoms |= {"no_blocks": 1, "n_transition": 2, "n_query": 32, "n_key": 64, **options}
+    reference = SimpleNamespace(element=5, name_chars=256)
+    for on in False, True:
+        encoder = find(f"{layers}.sequence_local_atom_attention.AtomAttentionEncoder")
+        yield encoder(reference, add_noisy_pos=on, c_s=SINGLE, c_z=PAIR, **atoms)
+        conditioning = find(f"{layers}.diffusion_conditioning.DiffusionConditioning")
+        yield conditioning(9, SINGLE, PAIR, 8, 4, 1, 16.0, tune_chunk_size=on)
+    yield find(f"{layers}.sequence_local_atom_attention.AtomAttentionDecoder")(**atoms)
 
 
 def openfold():
@@ -138,6 +161,15 @@ def rf3():
                 find(f"{layers}.attention.TriangleMultiplication")(width, direction=direction),
                 find(f"{layers}.attention.TriangleAttention")(width, 2, 8, start_node=is_start),
             ]
+        stack = find(f"{layers}.af3_diffusion_transformer.DiffusionTransformer")
+        # Atoms' widths and tokens', of which other norms are swapped.
+        for sizes, heads in ((64, 64, PAIR), 2), ((48, 24, 64), 1):
+            for on in True, False:
+                block = {"no_residual_connection_between_attention_and_transition": on}
+                made.append(stack(*sizes, 2, block | {"n_head": heads, "kq_norm": on}))
+        for layer in made.modules():
+            if hasattr(layer, "force_bfloat16"):  # with which some versions need autocast
+                layer.force_bfloat16 = False
         if is_swapped:
             swap(made)
         yield made

@@ -1,6 +1,8 @@
 """With our transformers, each whole denoiser is as near to float64 as the model's own."""
 
+import collections
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -9,15 +11,17 @@ from torch.overrides import TorchFunctionMode
 import evoformer
 from benchmarks.predictions.predictor import seed_everything
 from evoformer import _usage
-from evoformer.compat.models import fast
+from evoformer.compat.models import atoms, fast
 from evoformer.compat.replay.tape import leaves, replaced
 from tests.clients.whole_models import MODELS
 
 DENOISERS = {
     "boltz2": "structure_module.score_model",
+    "boltz1": "structure_module.score_model",
     "boltzgen": "structure_module.score_model",
     "protenix": "diffusion_module",
     "openfold3": "diffusion_module",
+    "rf3": "diffusion_module",
 }
 
 
@@ -42,17 +46,26 @@ def errors_at_each_step(name, device, monkeypatch, tokens, precision="model"):
     predictor = MODELS[name](device, device == "cpu")
     own = predictor.model.get_submodule(DENOISERS[name])
     ours, exact, errors = copy.deepcopy(own), copy.deepcopy(own).double(), []
-    evoformer.accelerate(ours, precision)
+    left = evoformer.accelerate(ours, precision).left
+    assert all(name.startswith("single_conditioner.") for name in left), left  # which is too wide
+    for layer in exact.modules():
+        if hasattr(layer, "force_bfloat16"):  # RF3's
+            layer.force_bfloat16 = False
+    caches = collections.defaultdict(dict)
 
-    def compare(_, positional, named, expected):
-        found = ours(*positional, **named)
+    def compare(_, positional, given, expected):
+        def named(side):
+            """Boltz-1 keeps its conditioning from the first step."""
+            return given | ({"model_cache": caches[side]} if "model_cache" in given else {})
+
+        found = ours(*positional, **named("ours"))
         if precision == "fast":
             with torch.autocast(device, torch.bfloat16):
-                expected = own.forward(*positional, **named)
+                expected = own.forward(*positional, **named("lowered"))
         torch.set_default_dtype(torch.float64)
         try:
             with InFloat64(), torch.autocast(device, enabled=False):
-                truth = exact(*positional, **named)
+                truth = exact(*positional, **named("exact"))
         finally:
             torch.set_default_dtype(torch.float32)
         truth, *results = (next(leaves(r, torch.Tensor)) for r in (truth, found, expected))
@@ -61,7 +74,9 @@ def errors_at_each_step(name, device, monkeypatch, tokens, precision="model"):
     own.register_forward_hook(compare, with_kwargs=True)
     monkeypatch.setattr(_usage, "calls", type(_usage.calls)(int))
     seed_everything(0)
-    predictor.predict(predictor.features(tokens, 1, msa_rows=8), 1, 5, 2)
+    with mock.patch.object(atoms, "moves", side_effect=atoms.moves) as decoded:
+        predictor.predict(predictor.features(tokens, 1, msa_rows=8), 1, 5, 2)
+    assert decoded.call_count == (name != "rf3") * len(errors)
     # The atoms have two transformers. A GPU's model has all 24 token layers, which go in sixes.
     calls = 2 + (1 if device == "cpu" else 4)
     assert _usage.calls["diffusion_transformer"] == calls * len(errors) > 0

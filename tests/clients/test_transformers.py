@@ -3,6 +3,7 @@
 import copy
 import importlib
 import inspect
+import itertools
 from unittest import mock
 
 import pytest
@@ -16,10 +17,12 @@ from tests.clients import loops, specimens
 from tests.clients.trial import Hard
 
 
-def transformers_of(package):
+def transformers_of(package, names=("DiffusionTransformer", "DiffusionModule")):
     """Each with its twin, which keeps the model's code, and a call."""
-    for layer in (part for model in specimens.of(package) for part in model.modules()):
-        guard = type(layer).__name__.startswith("Diffusion") and install.guard_of(layer)
+    models = specimens.of(package)
+    listed = (model if isinstance(model, torch.nn.ModuleList) else [model] for model in models)
+    for layer in itertools.chain.from_iterable(listed):
+        guard = type(layer).__name__ in names and install.guard_of(layer)
         if guard and not any(type(part).__name__ == "FusedLayerNorm" for part in layer.modules()):
             own = randomise(layer.eval())
             evoformer.accelerate(ours := copy.deepcopy(own))
@@ -31,7 +34,7 @@ def assert_alike(found, expected):
         assert one is other or (one - other).norm() < 1e-4 * other.norm()
 
 
-@pytest.mark.parametrize("package", ["boltz", "boltzgen", "protenix", "openfold3"])
+@pytest.mark.parametrize("package", ["boltz", "boltzgen", "protenix", "openfold3", "rc-foundry"])
 @torch.no_grad()
 def test_a_layer_at_a_time_where_the_bias_is_large(package, monkeypatch):
     monkeypatch.setattr(diffusion, "_MOST_BIAS", 1)
@@ -41,11 +44,12 @@ def test_a_layer_at_a_time_where_the_bias_is_large(package, monkeypatch):
         assert _usage.calls["diffusion_transformer"] - before == (6 if "boltz" in package else 2)
 
 
-@pytest.mark.parametrize("package", ["boltz", "protenix", "openfold3"])
+@pytest.mark.parametrize("package", ["boltz", "protenix", "openfold3", "rc-foundry"])
 @torch.no_grad()
 def test_compiled_as_under_lightning(package):
     importlib.import_module("lightning")  # which wraps torch.compile
-    for ours, own, arguments in transformers_of(package):
+    most = 1 if package == "rc-foundry" else None  # it has eight, and each takes seconds
+    for ours, own, arguments in itertools.islice(transformers_of(package), most):
         before = _usage.calls["diffusion_transformer"]
         assert_alike(
             torch.compile(ours, backend="eager", fullgraph=True)(**arguments), own(**arguments)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from evoformer._torch import precision
 from evoformer.compat.models import (
+    boltz_conditioning,
     boltz_denoiser,
     fused,
     lineage,
@@ -242,6 +243,10 @@ ADAPTER = Adapter(
             around=_attend_around,
         ),
         boltz_denoiser.replacement("boltz.model.modules.diffusionv2"),
+        boltz_denoiser.replacement_in_boltz1("boltz.model.modules.diffusion"),
+        boltz_conditioning.whole("boltz.model.modules.diffusion_conditioning"),
+        boltz_conditioning.of_pairs("boltz.model.modules.encodersv2"),
+        boltz_conditioning.of_pairs("boltz.model.modules.encoders"),
         Replacement(
             "boltz.model.layers.outer_product_mean",
             ("OuterProductMean",),

@@ -67,7 +67,7 @@ class Guard:
     def __init__(self, replacement: Replacement, owner: Any, sources: tuple[str, ...]) -> None:
         self.replacement, self.owner, self.sources = replacement, owner, sources
         self.is_for_all = False  # and not only for the layers with the mark
-        own, self._hidden = owner.forward, vars(owner).get("forward")
+        own, self._hidden = getattr(owner, replacement.method), vars(owner).get(replacement.method)
         ours = _parameters(replacement.forward)
         # A decorator may hide the names, which are then taken to be ours.
         self.defaults = _parameters(own) or ours
@@ -89,7 +89,8 @@ class Guard:
         # TorchScript compiles the wrapped function's source, but looks in the wrapper's globals.
         names = getattr(own, "__globals__", {})
         wrapper = FunctionType(forward.__code__, names, closure=forward.__closure__)
-        self.wrapper = owner.forward = functools.update_wrapper(wrapper, own)
+        self.wrapper = functools.update_wrapper(wrapper, own)
+        setattr(owner, replacement.method, wrapper)
         reach.wrappers[wrapper] = owner, self._hidden
 
     def parts_of(self, layer: nn.Module) -> list[structure.Part]:
@@ -114,7 +115,9 @@ class Guard:
 
     def _own_forward(self, layer: nn.Module) -> Any:
         """An inherited one is looked up each time, since its class may be patched."""
-        return self._hidden or super(self.owner, type(layer)).forward  # type: ignore[misc]
+        if self._hidden:
+            return self._hidden
+        return getattr(super(self.owner, type(layer)), self.replacement.method)
 
     def _accepted(
         self, layer: Any, positional: tuple[Any, ...], named: dict[str, Any]
@@ -155,13 +158,19 @@ class Guard:
             if forward is None or finding.verdict.needs_probe or stranger or not is_clear:
                 setting = self._setting(first, arguments) if is_clear else ()
                 forward = self._choose(layer, finding, stranger, setting)
-        if forward is not None and fast.is_chosen(layer):
+        if forward is not None and fast.is_chosen(layer) and self.replacement.stream is None:
             forward = functools.partial(fast.lowered, forward)
         return None if forward is None else (forward, first, arguments)
 
     def _fits(self, layer: nn.Module, first: Any, arguments: dict[str, Any]) -> bool:
-        x = arguments.get("z") if first is None else first  # a block may have no single track
+        is_first = first is not None and self.replacement.stream is None  # which spares a call
+        x = first if is_first else self._stream(first, arguments)
         return _takes(x) and self.replacement.fits(layer, first, **arguments)
+
+    def _stream(self, first: Any, arguments: dict[str, Any]) -> Any:
+        if self.replacement.stream is not None:
+            return self.replacement.stream(first, **arguments)
+        return arguments.get("z") if first is None else first  # a block may have no single track
 
     def _stranger(self, given: dict[str, Any]) -> str | None:
         """An argument that we do not know, and that is not at its default."""
@@ -173,7 +182,7 @@ class Guard:
         return None
 
     def _setting(self, first: Any, arguments: dict[str, Any]) -> tuple[Any, ...]:
-        x = arguments["z"] if first is None else first
+        x = self._stream(first, arguments)
         options: list[tuple[str, bool | None]] = []
         dtypes = []
         for name, value in {self.first: first, **arguments}.items():

@@ -88,7 +88,7 @@ def guard_of(layer: nn.Module) -> Guard | None:
 
 def _guard_on(kind: type) -> Guard | None:
     guard = _guards.get(kind)
-    if guard and vars(kind).get("forward") is not guard.wrapper:  # it has been patched since
+    if guard and vars(kind).get(guard.replacement.method) is not guard.wrapper:  # patched since
         _guards[kind] = Guard(guard.replacement, kind, guard.sources)
         _guards[kind].is_for_all = guard.is_for_all
     if guard is None and (model := model_of(kind.__module__, TORCH_MODELS)):
@@ -104,7 +104,8 @@ def _guards_in(module: ModuleType) -> Iterator[Guard]:
     adapter = _adapter(model)
     for replacement in adapter.replacements:
         owner = vars(module).get(replacement.classes[0])
-        if replacement.module == module.__name__ and isinstance(owner, type):
+        is_here = replacement.module == module.__name__ and hasattr(owner, replacement.method)
+        if is_here and isinstance(owner, type):
             if owner not in _guards:
                 _guards[owner] = Guard(replacement, owner, adapter.sources)
             yield _guards[owner]

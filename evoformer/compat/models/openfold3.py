@@ -6,7 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from evoformer.compat.models import diffusion, fast, fused, lineage, samplers, settings
+from evoformer.compat.models import (
+    diffusion,
+    fast,
+    fused,
+    lineage,
+    openfold3_denoiser,
+    samplers,
+    settings,
+)
 from evoformer.compat.models.diffusion import WINDOW
 from evoformer.compat.models.replacement import BATCH, Adapter, Draw, Replacement
 from evoformer.compat.replay import roles
@@ -178,6 +186,7 @@ ADAPTER = Adapter(
             is_block=True,
             has_gradients=False,
         ),
+        *openfold3_denoiser.replacements(f"{_MODEL}.layers"),
         Replacement(
             f"{_MODEL}.latent.base_blocks",
             ("PairBlock",),

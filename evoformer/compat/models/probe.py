@@ -129,9 +129,14 @@ class Probe:
 
         def placed(name: str, argument: object) -> object:
             dtype = dtypes.get(name, torch.float32)
-            return tree_map(
-                lambda t: t.bfloat16().to(device, dtype) if isinstance(t, Tensor) else t, argument
-            )
+
+            def place(value: object) -> object:
+                if not isinstance(value, Tensor):
+                    return value
+                is_index = value.dtype == torch.int64
+                return value.to(device) if is_index else value.bfloat16().to(device, dtype)
+
+            return tree_map(place, argument)
 
         arguments = {n: placed(n, a) for n, a in self._replacement.example(layer, draw).items()}
         for name, option in self._setting.options:

@@ -8,7 +8,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from evoformer._torch import precision, routing
-from evoformer.compat.models import diffusion, fast, fused, lineage, samplers, settings
+from evoformer.compat.models import (
+    atoms,
+    diffusion,
+    fast,
+    fused,
+    lineage,
+    protenix_denoiser,
+    samplers,
+    settings,
+)
 from evoformer.compat.models.diffusion import WINDOW
 from evoformer.compat.models.replacement import BATCH, Adapter, Draw, Replacement
 from evoformer.compat.replay import roles
@@ -144,11 +153,9 @@ def _transformer(
         # With that fusion, z has been standardised, and has its channels first.
         z = z.movedim(-3, -1) if enable_efficient_fusion else diffusion.standardised(z, norm)
         return diffusion.run(stack, a, s, z.float())
-    atoms, places = a.shape[-2], partial(torch.arange, device=a.device, dtype=torch.int32)
-    keys = places(0, atoms, WINDOW)[:, None] + places(n_keys) - (n_keys - WINDOW) // 2
-    mask = ((keys < 0) | (keys >= atoms)) * _ABSENT_KEY
+    keys, is_absent = atoms.centred_windows(a, n_keys)
     pair = diffusion.standardised(z, norm).flatten(-4, -3)
-    return diffusion.run(stack, a, s, pair, keys=keys, mask=mask)
+    return diffusion.run(stack, a, s, pair, keys=keys, mask=is_absent * _ABSENT_KEY)
 
 
 def _fits_transformer(transformer: Any, a: Tensor, s: Tensor, z: Tensor, **rest: Any) -> bool:
@@ -217,6 +224,7 @@ ADAPTER = Adapter(
             is_block=True,
             has_gradients=False,
         ),
+        *protenix_denoiser.replacements(_MODULES),
         Replacement(
             f"{_MODULES}.pairformer",
             ("PairformerBlock",),
@@ -235,7 +243,7 @@ ADAPTER = Adapter(
         roles.TemplateLoop(f"{_MODULES}.pairformer", "TemplateEmbedder"),
         roles.Template(f"{_MODULES}.pairformer", "PairformerStack"),
         roles.Sampler("protenix.model.protenix", "Protenix", "sample_diffusion", "noise_schedule"),
-        roles.OncePerLevel(f"{_MODULES}.diffusion", "DiffusionConditioning", axis=-3),
+        protenix_denoiser.OncePerLevel(f"{_MODULES}.diffusion", "DiffusionConditioning", axis=-3),
         roles.Denoiser(
             f"{_MODULES}.diffusion", "DiffusionModule", changing=("x_noisy", "t_hat_noise_level")
         ),

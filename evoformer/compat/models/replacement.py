@@ -84,6 +84,10 @@ class Replacement:
     is_block: bool = False
     is_announced: bool = True
     has_gradients: bool = True  # if not, `fits` refuses a call that may need them
+    method: str = "forward"  # the one that it replaces. A class has one Replacement at most
+    # Takes forward's arguments but the layer, and gives the tensor that a call is judged by, where
+    # that is not the first. The fast mode then leaves it to forward to choose its precision.
+    stream: Callable[..., Any] | None = None
 
 
 @dataclass(frozen=True)

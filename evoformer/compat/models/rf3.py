@@ -7,13 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from evoformer._ops.diffusion_transformer.abi import HEAD_WIDTHS
 from evoformer._torch import precision
-from evoformer.compat.models import fused, lineage, settings
-from evoformer.compat.models.replacement import Adapter, Replacement
+from evoformer.compat.models import atoms, diffusion, fast, fused, lineage, settings
+from evoformer.compat.models.diffusion import WINDOW
+from evoformer.compat.models.replacement import Adapter, Draw, Replacement
 from evoformer.compat.replay import roles
 
 _ATTENTION = "rf3.model.layers.attention"
 _PLAIN = {"use_cuequivariance": False}
+_KEYS, _ABSENT_KEY = 128, -1e9  # of an atom's window
 
 
 def _multiply(layer: Any, pair: Tensor) -> Tensor:
@@ -79,6 +82,75 @@ def _transition(layer: Any, X: Tensor) -> Tensor:
     return fused.update(_transition_of(layer), X)
 
 
+def _stack_of(transformer: Any) -> diffusion.Stack:
+    def conditioned(name: str, half: Any, norm: Any) -> dict[str, Any]:
+        parts = diffusion.conditioned(name, norm.ln_a, norm.ln_s, norm.to_gain[0], norm.to_bias)
+        return parts | {f"{name}_output": half.linear_output_project[0]}
+
+    def layer_of(block: Any) -> dict[str, Any]:
+        first, second = block.attention_pair_bias, block.conditioned_transition_block
+        layer = {"q": first.to_q, "k": first.to_k, "v": first.to_v, "gate": first.to_g[0]}
+        layer |= {"out": first.to_a, "pair": diffusion.after_norm(first.ln_0, first.to_b)}
+        if first.kq_norm:
+            layer |= {"q_norm": first.query_layer_norm, "k_norm": first.key_layer_norm}
+        layer |= {"swish": second.linear_1, "up": second.linear_2, "down": second.linear_3}
+        layer |= conditioned("attention", first, first.ada_ln_1)
+        return layer | conditioned("transition", second, second.ada_ln)
+
+    block = transformer.blocks[0]
+    return diffusion.Stack(
+        [layer_of(block) for block in transformer.blocks], block.attention_pair_bias.n_head,
+        is_fast=fast.is_chosen(transformer),
+        is_parallel=bool(block.no_residual_connection_between_attention_and_transition),
+    )  # fmt: skip
+
+
+def _transformer(
+    transformer: Any, A_I: Tensor, S_I: Tensor, Z_II: Tensor, Beta_II: object
+) -> Tensor:
+    """Any Beta_II but None means atoms. Under autocast, its streams are in 16 bits."""
+    stack, norm = _stack_of(transformer), transformer.blocks[0].attention_pair_bias.ln_0
+    x, windows = A_I.float(), {}
+    if Beta_II is not None:
+        keys, is_absent = atoms.centred_windows(x, _KEYS)
+        windows = {"keys": keys, "mask": is_absent * _ABSENT_KEY}
+        # It has a value for every pair of atoms.
+        of_each = keys.clamp(0, len(Z_II) - 1).long().repeat_interleave(WINDOW, 0)[: len(Z_II)]
+        Z_II = Z_II.gather(1, of_each[..., None].expand(-1, -1, Z_II.shape[-1]))
+        x = x if x.dim() == 3 else x[None]
+    return diffusion.run(stack, x, S_I, diffusion.standardised(Z_II, norm), **windows).to(A_I.dtype)
+
+
+def _fits_transformer(
+    transformer: Any, A_I: Tensor, S_I: Tensor, Z_II: Tensor, Beta_II: object
+) -> bool:
+    layer = transformer.blocks[0].attention_pair_bias
+    # The weight stands for the stream, which need not be float32 here.
+    if not diffusion.fits(transformer, layer.to_a.weight, A_I, S_I, Z_II):
+        return False
+    is_plain = 2 <= S_I.dim() <= A_I.dim() <= 3 and Z_II.shape[:-1] == (A_I.shape[-2],) * 2
+    return is_plain and (Beta_II is None or layer.c == HEAD_WIDTHS[0])
+
+
+def _check_transformer(transformer: Any) -> None:
+    stack, like = _stack_of(transformer), transformer.blocks[0].attention_pair_bias
+    diffusion.check(stack, has_windows=False)
+    for block in transformer.blocks:
+        layer = block.attention_pair_bias
+        settings.expect(
+            block, no_residual_connection_between_attention_and_transition=stack.is_parallel
+        )
+        settings.expect(layer, n_head=stack.heads, c=len(layer.to_q.weight) / stack.heads)
+        settings.expect_norms(like.ln_0, layer.ln_0)
+
+
+def _transformer_example(transformer: Any, draw: Draw) -> dict[str, Any]:
+    layer = transformer.blocks[0].attention_pair_bias
+    a, s = diffusion.example(draw, layer.c_a, layer.ada_ln_1.to_bias.in_features)
+    call = {"A_I": a[0], "S_I": s[0], "Z_II": draw.pair(layer.c_pair)[0]}
+    return call | {"Beta_II": True if layer.c == HEAD_WIDTHS[0] else None}
+
+
 ADAPTER = Adapter(
     (
         Replacement(
@@ -106,6 +178,16 @@ ADAPTER = Adapter(
             _transition,
             lambda layer, draw: {"X": draw.pair(layer.linear_1.in_features)},
             check=lambda layer: settings.expect_taken(_transition_of(layer), layer.layer_norm_1),
+        ),
+        Replacement(
+            "rf3.model.layers.af3_diffusion_transformer",
+            ("DiffusionTransformer",),
+            _transformer,
+            _transformer_example,
+            _fits_transformer,
+            _check_transformer,
+            is_block=True,
+            has_gradients=False,
         ),
     ),
     sources=("rf3.", "foundry."),

@@ -3,6 +3,8 @@
 A part is a child whose code our forward passes over. The other children it calls as they are.
 """
 
+import functools
+import sys
 from collections.abc import Collection, Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -52,7 +54,9 @@ def parts_of(
         children = [(name, child) for name, child in children if holds[name] != CALLED]
         if _is_stack(module):
             holds = {n: kind for n, kind in holds.items() if n not in module._modules}
-        is_intercepted = "forward" in state or any(map(state.get, HOOKS))
+        if path and _is_checkpointed(module):
+            del holds["forward"]
+        is_intercepted = "forward" in holds or any(map(state.get, HOOKS))
         yield Part(path, module, reach.read(type(module), forward, sources), holds, is_intercepted)
         for name, child in children:
             yield from visit(prefix + name, child, _forward_of(type(child), Watch()))
@@ -191,7 +195,7 @@ def _child(path: str, child: nn.Module | None, called: Collection[str]) -> str:
     if child is None or type(child) not in _CONTAINERS:
         return type(child).__name__
     if _is_stack(child):
-        return f"a stack of {type(next(iter(child._modules.values()))).__name__}"
+        return f"a stack of {_child('', next(iter(child._modules.values())), ())}"
     inner = (_child(f"{path}.{name}", item, called) for name, item in child._modules.items())
     return f"{type(child).__name__}({', '.join(inner)})"
 
@@ -199,7 +203,18 @@ def _child(path: str, child: nn.Module | None, called: Collection[str]) -> str:
 def _is_stack(module: nn.Module) -> bool:
     """A list of one kind of a model's layers, whose length is a setting like any other."""
     kinds = set(map(type, module._modules.values())) if type(module) is nn.ModuleList else set()
+    if kinds == {nn.Sequential} and len(module._modules) > 1:  # Boltz's, one for each layer's bias
+        return len({_child("", item, ()) for item in module._modules.values()}) == 1
     return len(kinds) == 1 and not kinds.pop().__module__.startswith(("torch.", "builtins"))
+
+
+def _is_checkpointed(module: nn.Module) -> bool:
+    """By fairscale, as Boltz-1's layers may be, whose wrapper only calls the class's forward."""
+    forward = vars(module).get("forward")
+    if type(forward) is not functools.partial or forward.args[:1] != (type(module).forward,):
+        return False
+    wrapper = sys.modules.get("fairscale.nn.checkpoint.checkpoint_activations")
+    return forward.func is getattr(wrapper, "_checkpointed_forward", None)
 
 
 def _is_einops(module: object) -> bool:

@@ -80,7 +80,8 @@ def _outline_of(part: Part) -> _PartOutline:
     methods = [n for n in names if n not in state and inspect.isfunction(getattr(kind, n, None))]
     return (
         tuple(part.path.split(".")) if part.path else (),
-        tuple(name for name in settings if name in state),
+        # Dynamo takes NumPy's numbers, such as RF3's widths, for tensors.
+        tuple(name for name in settings if name in state and not hasattr(state[name], "dtype")),
         tuple(part.module._parameters),
         tuple(methods),
         ("_modules", *structure.HOOKS) if part.path else (),
