@@ -101,8 +101,9 @@ def protenix():
         find(f"protenix.model.modules.transformer.{name}")
         for name in ("DiffusionTransformer", "AtomAttentionEncoder", "AtomAttentionDecoder")
     )
-    conditioning = find("protenix.model.modules.diffusion.DiffusionConditioning")
-    atoms = {"c_token": 24, "c_atom": HEAD, "c_atompair": 8, "n_blocks": 1, "n_heads": 1}
+    denoiser = find("protenix.model.modules.diffusion.DiffusionModule")
+    one = {"n_blocks": 1, "n_heads": 1}
+    atoms = {"c_token": 24, "c_atom": HEAD, "c_atompair": 8, **one}
     for is_compiled, single in itertools.product((False, True), (SINGLE, 0)):
         with mock.patch.dict(vars(home), fastln_is_installed=is_compiled, FusedLayerNorm=compiled):
             made = block(4, PAIR, single, c_hidden_mul=PAIR, c_hidden_pair_att=8, no_heads_pair=2)
@@ -111,7 +112,11 @@ def protenix():
                 made.append(stack(2 * HEAD, 24, PAIR, 2, 2, cross_attention_mode=on))
                 made.append(encoder(on, c_s=SINGLE, c_z=PAIR, **atoms))
             if single:
-                made += [decoder(**atoms), conditioning(16.0, PAIR, SINGLE, 9, 8)]
+                made += [
+                    decoder(**atoms),
+                    denoiser(16.0, HEAD, 8, HEAD, SINGLE, PAIR, 9, one, one, one),
+                ]
+                made.append(made[-1].diffusion_conditioning)
         yield made
 
 
@@ -126,16 +131,24 @@ def openfold3():
     options = {"inf": 1e9} | ({"use_ada_layer_norm": True} if is_older else {})
     for queries, keys in (None, None), (32, 64):
         yield stack(**sizes, no_blocks=2, n_transition=2, n_query=queries, n_key=keys, **options)
-    layers = "openfold3.core.model.layers"
-    atoms = {"c_atom": HEAD, "c_atom_pair": 8, "c_token": 24, "c_hidden": HEAD, "no_heads": 1}
+    atoms = {"c_atom": HEAD, "c_atom_pair": 8, "c_token": 2 * HEAD, "c_hidden": HEAD, "no_heads": 1}
     atoms |= {"no_blocks": 1, "n_transition": 2, "n_query": 32, "n_key": 64, **options}
     reference = SimpleNamespace(element=5, name_chars=256)
-    for on in False, True:
-        encoder = find(f"{layers}.sequence_local_atom_attention.AtomAttentionEncoder")
-        yield encoder(reference, add_noisy_pos=on, c_s=SINGLE, c_z=PAIR, **atoms)
-        conditioning = find(f"{layers}.diffusion_conditioning.DiffusionConditioning")
-        yield conditioning(9, SINGLE, PAIR, 8, 4, 1, 16.0, tune_chunk_size=on)
-    yield find(f"{layers}.sequence_local_atom_attention.AtomAttentionDecoder")(**atoms)
+    trunk = {"c_s": SINGLE, "c_z": PAIR}
+    tokens = sizes | trunk | options | {"no_blocks": 1, "n_transition": 2}
+    conditioning = {"c_s_input": 9, "c_fourier_emb": 8, "sigma_data": 16.0, **trunk}
+    conditioning |= {"max_relative_idx": 4, "max_relative_chain": 1}
+    config = SimpleNamespace(
+        diffusion_module=find("ml_collections.ConfigDict")(conditioning | {"c_token": 2 * HEAD}),
+        diffusion_conditioning=conditioning,
+        atom_attn_enc=atoms | trunk | {"c_atom_ref": reference},
+        diffusion_transformer=tokens | {"n_query": None, "n_key": None},
+        atom_attn_dec=atoms,
+    )
+    yield (whole := find("openfold3.core.model.structure.diffusion_module.DiffusionModule")(config))
+    yield from (whole.diffusion_conditioning, whole.atom_attn_enc, whole.atom_attn_dec)
+    yield type(whole.diffusion_conditioning)(**conditioning, tune_chunk_size=True)
+    yield type(whole.atom_attn_enc)(reference, add_noisy_pos=False, **atoms)
 
 
 def openfold():

@@ -79,15 +79,16 @@ def test_what_keeps_openfold3s_own_conditioning(change):
 
 def test_openfold3s_real_atoms_beside_padding():
     """The second complex ends with ten tokens of padding, whose atoms all name token 0."""
-    names = "AtomAttentionEncoder", "AtomAttentionDecoder"
+    names = "AtomAttentionEncoder", "AtomAttentionDecoder", "DiffusionModule"
     for ours, own, arguments in transformers_of("openfold3", names):
-        batch, _ = arguments["batch"], arguments.pop("atom_mask")
+        batch, is_whole = arguments["batch"], "xl_noisy" in arguments
+        is_whole or arguments.pop("atom_mask")
         is_padding = batch["atom_to_token_index"][1] >= 60
         batch["atom_mask"][1, is_padding] = batch["atom_to_token_index"][1, is_padding] = 0
         batch["token_mask"][1, :, 60:] = batch["num_atoms_per_token"][1, :, 60:] = 0
         with mock.patch.object(atoms, "_add", side_effect=atoms._add) as add:
             found, expected = ours(**arguments), own(**arguments)
-        real = batch["atom_mask"][..., None]
+        real = 1 if is_whole else batch["atom_mask"][..., None]
         if isinstance(found, tuple):
             assert_alike(found[0], expected[0])
             found, expected = found[1], expected[1]

@@ -74,7 +74,8 @@ def errors_at_each_step(name, device, monkeypatch, tokens, precision="model"):
     own.register_forward_hook(compare, with_kwargs=True)
     monkeypatch.setattr(_usage, "calls", type(_usage.calls)(int))
     seed_everything(0)
-    with mock.patch.object(atoms, "moves", side_effect=atoms.moves) as decoded:
+    as_on_a_gpu = torch.autocast("cpu", torch.bfloat16, enabled=(name, device) == ("rf3", "cpu"))
+    with as_on_a_gpu, mock.patch.object(atoms, "moves", side_effect=atoms.moves) as decoded:
         predictor.predict(predictor.features(tokens, 1, msa_rows=8), 1, 5, 2)
     assert decoded.call_count == (name != "rf3") * len(errors)
     # The atoms have two transformers. A GPU's model has all 24 token layers, which go in sixes.
@@ -87,7 +88,8 @@ def errors_at_each_step(name, device, monkeypatch, tokens, precision="model"):
 @pytest.mark.parametrize("name", DENOISERS)
 def test_at_every_noise_level(name, device, monkeypatch):
     errors = errors_at_each_step(name, device, monkeypatch, 12 if device == "cpu" else 131)
-    assert all(error <= 2 * own < 1e-2 for error, own in errors), errors
+    most = 1e-1 if name == "rf3" else 1e-2  # its own precision is bfloat16
+    assert all(error <= 2 * own < most for error, own in errors), errors
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -93,7 +93,7 @@ def test_our_alignment_gives_the_same_structure(trial, name, monkeypatch):
 @pytest.mark.parametrize("name", ["boltz2", "boltz2_affinity", "protenix", "openfold3"])
 def test_our_sampler_gives_the_same_structure_and_leaves_the_same_stream(trial, name, monkeypatch):
     trial = trial(name)
-    # All in float32: bfloat16 would turn the noise of Protenix's atomics into another trunk.
+    # All in float32, so that the two differ only by its rounding.
     trial.predictor.matmul_precision, trial.predictor.uses_autocast = "highest", False
     take = samplers.Steps.take
     with mock.patch.object(samplers.Steps, "take", side_effect=take, autospec=True) as ours:

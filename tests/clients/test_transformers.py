@@ -17,8 +17,9 @@ from tests.clients import loops, specimens
 from tests.clients.trial import Hard
 
 
-def transformers_of(package, names=("DiffusionTransformer", "DiffusionModule")):
+def transformers_of(package, names=None):
     """Each with its twin, which keeps the model's code, and a call."""
+    names = names or ["DiffusionModule" if "boltz" in package else "DiffusionTransformer"]
     models = specimens.of(package)
     listed = (model if isinstance(model, torch.nn.ModuleList) else [model] for model in models)
     for layer in itertools.chain.from_iterable(listed):

@@ -186,7 +186,7 @@ ADAPTER = Adapter(
             is_block=True,
             has_gradients=False,
         ),
-        *openfold3_denoiser.replacements(f"{_MODEL}.layers"),
+        *openfold3_denoiser.replacements(_DIFFUSION, f"{_MODEL}.layers"),
         Replacement(
             f"{_MODEL}.latent.base_blocks",
             ("PairBlock",),

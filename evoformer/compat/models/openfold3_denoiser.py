@@ -1,4 +1,4 @@
-"""What lies around OpenFold3's transformers: its conditioning, and its atoms' encoder and decoder.
+"""What lies around OpenFold3's transformers: its scaling, conditioning, encoder and decoder.
 
 As in the transformers, atoms that are padding get other values, which the denoiser then zeroes.
 """
@@ -8,12 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from evoformer.compat.models import atoms, diffusion, fast, pairs
+from evoformer.compat.models import atoms, diffusion, fast, pairs, scaling
 from evoformer.compat.models.replacement import BATCH, Draw, Replacement
 
 Batch = dict[str, Any]
 
 _MEAN_EPS = 1e-9
+_DENOISER_CALLS = (
+    *("diffusion_conditioning", "atom_attn_enc", "layer_norm_s", "linear_s"),
+    *("diffusion_transformer", "layer_norm_a", "atom_attn_dec"),
+)
 _ENCODER_CALLS = (
     *("ref_atom_feature_embedder", "noisy_position_embedder", "relu", "linear_l", "linear_m"),
     *("pair_mlp", "atom_transformer", "linear_q.0"),
@@ -25,10 +29,15 @@ _CONDITIONING_CALLS = (
 )
 
 
-def replacements(layers: str) -> tuple[Replacement, ...]:
+def replacements(denoiser: str, layers: str) -> tuple[Replacement, ...]:
     common: dict[str, Any] = {"is_block": True, "has_gradients": False}
     of_atoms = f"{layers}.sequence_local_atom_attention"
     return (
+        Replacement(
+            denoiser, ("DiffusionModule",), _denoise, _denoiser_example,
+            lambda denoiser, batch, xl_noisy, t, **_: diffusion.fits(denoiser, xl_noisy, t),
+            called=_DENOISER_CALLS, stream=lambda _, xl_noisy, **__: xl_noisy, **common,
+        ),
         Replacement(
             f"{layers}.diffusion_conditioning", ("DiffusionConditioning",), _condition,
             _conditioning_example, _fits_conditioning, called=_CONDITIONING_CALLS,
@@ -48,6 +57,34 @@ def replacements(layers: str) -> tuple[Replacement, ...]:
             stream=lambda _, ai, **__: ai, **common,
         ),
     )  # fmt: skip
+
+
+def _denoise(
+    denoiser: Any,
+    batch: Batch,
+    xl_noisy: Tensor,
+    token_mask: Tensor,
+    atom_mask: Tensor,
+    t: Tensor,
+    si_input: Tensor,
+    si_trunk: Tensor,
+    zij_trunk: Tensor,
+    use_conditioning: bool,
+    chunk_size: int | None = None,
+    use_high_precision_attention: bool = False,
+    _mask_trans: bool = True,
+) -> Tensor:
+    option = {"use_high_precision_attention": use_high_precision_attention}
+
+    def network(r: Tensor) -> Any:
+        trunk = si_input, si_trunk, zij_trunk
+        s, z = denoiser.diffusion_conditioning(batch, t, *trunk, use_conditioning, chunk_size)
+        a, *of_atoms = denoiser.atom_attn_enc(batch, r, si_trunk, z, **option)
+        a = a + denoiser.linear_s(denoiser.layer_norm_s(s))
+        a = denoiser.diffusion_transformer(a, s, z, token_mask, _mask_trans=_mask_trans, **option)
+        return denoiser.atom_attn_dec(batch, denoiser.layer_norm_a(a), *of_atoms, **option)
+
+    return scaling.denoised(network, xl_noisy, t, denoiser.sigma_data, atom_mask)
 
 
 def _condition(
@@ -148,6 +185,15 @@ def _tokens(batch: Batch, real: Tensor | None) -> atoms.Tokens:
     length = batch["token_mask"].shape[-1]
     owners = batch["atom_to_token_index"].long().clamp(0, length - 1)
     return atoms.Tokens(owners, batch["atom_mask"] if real is None else real, length)
+
+
+def _denoiser_example(denoiser: Any, draw: Draw) -> dict[str, Any]:
+    call = _conditioning_example(denoiser.diffusion_conditioning, draw)
+    of_atoms = _encoder_example(denoiser.atom_attn_enc, draw)
+    call["batch"] |= of_atoms["batch"]
+    call |= {name: call["batch"][name] for name in ("token_mask", "atom_mask")}
+    sigma = denoiser.sigma_data
+    return call | {"xl_noisy": sigma * of_atoms["rl"], "t": sigma * call["t"]}
 
 
 def _conditioning_example(layer: Any, draw: Draw) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What lies around Protenix's transformers: its conditioning, and its encoder and decoder."""
+"""What lies around Protenix's transformers: its scaling, conditioning, encoder and decoder."""
 
 import sys
 from typing import Any
@@ -6,10 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from evoformer.compat.models import atoms, diffusion, fast, pairs
+from evoformer.compat.models import atoms, diffusion, fast, pairs, scaling
 from evoformer.compat.models.replacement import Draw, Replacement
 from evoformer.compat.replay import roles
 
+_DENOISER_CALLS = (
+    *("diffusion_conditioning", "atom_attention_encoder", "layernorm_s", "linear_no_bias_s"),
+    *("normalize", "diffusion_transformer", "layernorm_a", "atom_attention_decoder"),
+)
 _ENCODERS_LINEARS = "ref_pos", "ref_charge", "f", "d", "invd", "v", "s", "z", "r", "cl", "cm", "q"
 _ENCODER_CALLS = (
     *(f"linear_no_bias_{name}" for name in _ENCODERS_LINEARS),
@@ -34,6 +38,11 @@ def replacements(modules: str) -> tuple[Replacement, ...]:
     common: dict[str, Any] = {"is_block": True, "has_gradients": False}
     return (
         Replacement(
+            f"{modules}.diffusion", ("DiffusionModule",), _denoise, _denoiser_example,
+            lambda denoiser, x, **rest: diffusion.fits(denoiser, x, rest["t_hat_noise_level"]),
+            called=_DENOISER_CALLS, stream=lambda x, **_: x, **common,
+        ),
+        Replacement(
             f"{modules}.diffusion", ("DiffusionConditioning",), _condition_pairs, _pairs_example,
             _fits_pairs, called=_CONDITIONING_CALLS, method="prepare_cache", **common,
         ),
@@ -49,6 +58,30 @@ def replacements(modules: str) -> tuple[Replacement, ...]:
             ("linear_no_bias_a", "atom_transformer", "linear_no_bias_out"),
             stream=lambda _, a, **__: a, **common,
         ),
+    )  # fmt: skip
+
+
+def _denoise(
+    denoiser: Any,
+    x_noisy: Tensor,
+    t_hat_noise_level: Tensor,
+    input_feature_dict: dict[str, Any],
+    s_inputs: Tensor,
+    s_trunk: Tensor,
+    z_trunk: Tensor | None,
+    pair_z: Tensor | None,
+    p_lm: Tensor | None,
+    c_l: Tensor | None,
+    inplace_safe: bool = False,
+    chunk_size: int | None = None,
+    use_conditioning: bool = True,
+    enable_efficient_fusion: bool = False,
+) -> Tensor:
+    given = t_hat_noise_level, input_feature_dict, s_inputs, s_trunk, z_trunk, pair_z, p_lm, c_l
+    options = inplace_safe, chunk_size, use_conditioning, enable_efficient_fusion
+    return scaling.denoised(
+        lambda r: denoiser.f_forward(r, *given, *options),
+        x_noisy, t_hat_noise_level, denoiser.sigma_data,
     )  # fmt: skip
 
 
@@ -139,6 +172,21 @@ def _fits_encoder(encoder: Any, owners: Tensor, ref_pos: Tensor, **rest: Any) ->
 
 def _fits_atoms(layer: Any, owners: Tensor, x: Tensor) -> bool:
     return owners.dim() == 1 and len(owners) > 0 and diffusion.fits(layer, x)
+
+
+def _denoiser_example(denoiser: Any, draw: Draw) -> dict[str, Any]:
+    features = _encoder_example(denoiser.atom_attention_encoder, draw)
+    x, s, z = (features.pop(name) for name in ("r_l", "s", "z"))
+    features["relp"] = _pairs_example(denoiser.diffusion_conditioning, draw)["relp_feature"][0]
+    return {
+        "x_noisy": denoiser.sigma_data * x,
+        "t_hat_noise_level": denoiser.sigma_data * draw.normal(len(x)).exp(),
+        "input_feature_dict": features,
+        "s_inputs": draw.single(denoiser.c_s_inputs)[0],
+        "s_trunk": s[0],
+        "z_trunk": z[0],
+        **dict.fromkeys(("pair_z", "p_lm", "c_l")),
+    }
 
 
 def _pairs_example(layer: Any, draw: Draw) -> dict[str, Any]:
