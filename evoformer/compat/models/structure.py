@@ -203,8 +203,9 @@ def _child(path: str, child: nn.Module | None, called: Collection[str]) -> str:
 def _is_stack(module: nn.Module) -> bool:
     """A list of one kind of a model's layers, whose length is a setting like any other."""
     kinds = set(map(type, module._modules.values())) if type(module) is nn.ModuleList else set()
-    if kinds == {nn.Sequential} and len(module._modules) > 1:  # Boltz's, one for each layer's bias
-        return len({_child("", item, ()) for item in module._modules.values()}) == 1
+    if kinds == {nn.Sequential}:  # Boltz has such a list, with each layer's projection of its bias
+        items = {_child("", item, ()) for item in module._modules.values()}
+        return items == {"Sequential(LayerNorm, Linear)"}
     return len(kinds) == 1 and not kinds.pop().__module__.startswith(("torch.", "builtins"))
 
 
