@@ -12,16 +12,10 @@
 //
 // A cubin does not record dynamic shared memory, so a constant beside the kernel does. The builder
 // reads it back and checks it against the target's limit.
-#define EVO_KERNEL(NAME, SHAPE, PARAMETER) EVO_KERNEL_WITH(, NAME, SHAPE, PARAMETER)
-
-// One whose blocks run in clusters of SHAPE.cluster.
-#define EVO_CLUSTER_KERNEL(NAME, SHAPE, PARAMETER) \
-  EVO_KERNEL_WITH(__cluster_dims__(SHAPE.cluster, 1, 1), NAME, SHAPE, PARAMETER)
-
-#define EVO_KERNEL_WITH(ATTRIBUTE, NAME, SHAPE, PARAMETER)                                       \
+#define EVO_KERNEL(NAME, SHAPE, PARAMETER)                                                       \
   extern "C" __device__ const unsigned EVO_PASTE(evoformer_, NAME##_, EVO_UNIT, _shared_bytes) = \
       SHAPE.shared_bytes;                                                                        \
-  extern "C" __global__ void ATTRIBUTE __launch_bounds__(SHAPE.threads, SHAPE.resident)          \
+  extern "C" __global__ void __launch_bounds__(SHAPE.threads, SHAPE.resident)                    \
       EVO_PASTE(evoformer_, NAME##_, EVO_UNIT, )(PARAMETER)
 
 #ifdef EVO_TYPE

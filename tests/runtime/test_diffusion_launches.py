@@ -7,13 +7,20 @@ from tests.standin.driver import H100
 from tests.standin.emulation import cpu_as_gpu
 
 
-@pytest.mark.parametrize("model", MODELS)
-def test_a_layer_is_five_launches(boot, model):
+@pytest.mark.parametrize(
+    ("model", "layer"),
+    [
+        ("boltz", "normalise project attend add project add"),
+        ("protenix", "normalise project attend add project add"),
+        ("rf3", "normalise project heads attend normalise add project add"),
+        ("boltz atoms", "update project attend update project update"),
+        ("protenix atoms", "update project attend update project update"),
+        ("rf3 atoms", "update project heads attend update update project update"),
+    ],
+)
+def test_a_layer_runs_on_hoppers_own_kernels(boot, model, layer):
     machine, case = boot([H100]), MODELS[model]._replace(tokens=3, layers=1, is_fast=True)
     with cpu_as_gpu():
         ours(case, inputs_of(case))
     stems = [launch.function.name.split("_")[1] for launch in machine.driver.launches]
-    layer = ["update", "project", "attend", "update", "project", "update"]
-    if case.has_head_norms:
-        layer[2:3] = "heads", "attend", "update"
-    assert stems[stems.index("update") :] == layer
+    assert " ".join(stems).endswith(layer)

@@ -105,13 +105,15 @@ __device__ __forceinline__ void load_box(u32 shared, const void* map, Coordinate
       : "memory");
 }
 
-// To the same place and barrier in each block of the cluster that has a bit in `blocks`.
-__device__ __forceinline__ void multicast_box(u32 shared, const void* map, Coordinates at,
-                                              u32 barrier, u16 blocks) {
+// For what is read once, and should not push the rest out of L2.
+constexpr u64 kEvictFirst = 0x12f0000000000000;
+
+__device__ __forceinline__ void stream_box(u32 shared, const void* map, Coordinates at,
+                                           u32 barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;" ::"r"(shared),
-      "l"(map), "r"(barrier), EVO_COORDINATES(at), "h"(blocks)
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;" ::"r"(shared),
+      "l"(map), "r"(barrier), EVO_COORDINATES(at), "l"(kEvictFirst)
       : "memory");
 }
 
@@ -139,12 +141,6 @@ __device__ __forceinline__ void load_bytes(u32 shared, const void* global, u32 b
       : "memory");
 }
 
-__device__ __forceinline__ void store_bytes(void* global, u32 shared, u32 bytes) {
-  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(global),
-               "r"(shared), "r"(bytes)
-               : "memory");
-}
-
 // Waits until this thread's TMA stores have read their shared memory, which can then be reused.
 __device__ __forceinline__ void wait_for_store_reads() {
   asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;" ::: "memory");
@@ -167,31 +163,6 @@ __device__ __forceinline__ void add_to_global_if(bool wanted, float* address, co
       "{\n.reg .pred p;\nsetp.ne.u32 p, %5, 0;\n"
       "@p red.global.add.v4.f32 [%0], {%1, %2, %3, %4};\n}" ::"l"(address),
       "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]), "r"(u32{wanted}));
-}
-
-// A cluster's blocks run together, and reach each other's shared memory. This is where the block of
-// that rank has what we have at `shared`.
-__device__ __forceinline__ u32 address_in_block(u32 shared, u32 rank) {
-  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(shared) : "r"(rank));
-  return shared;
-}
-
-__device__ __forceinline__ void barrier_arrive_in_cluster(u32 barrier) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
-}
-
-__device__ __forceinline__ void store_in_cluster(u32 address, float x, float y) {
-  asm volatile("st.shared::cluster.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(x), "f"(y)
-               : "memory");
-}
-
-// The two halves of a barrier for all the cluster's threads.
-__device__ __forceinline__ void cluster_arrive() {
-  asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
-}
-
-__device__ __forceinline__ void cluster_wait() {
-  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
 
 // These set each thread's number of registers to Count. A whole warpgroup must call them.

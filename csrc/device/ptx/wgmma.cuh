@@ -71,6 +71,8 @@ __device__ __forceinline__ u64 matrix_descriptor(u32 start) {
   EVO_GROUP(M, j), EVO_GROUP(M, j + 1), EVO_GROUP(M, j + 2), EVO_GROUP(M, j + 3)
 #define EVO_C48(M) EVO_C40(M), EVO_GROUP(M, 5)
 #define EVO_C96(M) EVO_C64(M), EVO_FOUR_GROUPS(M, 8)
+#define EVO_C144(M) EVO_C128(M), EVO_GROUP(M, 16), EVO_GROUP(M, 17)
+#define EVO_R144 EVO_R128 ", %64, %65, %66, %67, %68, %69, %70, %71"
 #define EVO_C192(M) EVO_C128(M), EVO_FOUR_GROUPS(M, 16), EVO_FOUR_GROUPS(M, 20)
 #define EVO_C240(M) EVO_C192(M), EVO_FOUR_GROUPS(M, 24), EVO_GROUP(M, 28), EVO_GROUP(M, 29)
 #define EVO_R48 EVO_R40 ", %20, %21, %22, %23"
@@ -101,12 +103,14 @@ __device__ __forceinline__ u64 matrix_descriptor(u32 start) {
 // c = a b^T, or c += a b^T, with both in shared memory.
 template <class T, int Columns, bool Accumulate>
 __device__ __forceinline__ void wgmma_shared(float (*c)[4], u64 a, u64 b) {
-  constexpr bool kIsWide = Columns == 96 || Columns == 128 || Columns == 192 || Columns == 240;
+  constexpr bool kIsWide =
+      Columns == 96 || Columns == 128 || Columns == 144 || Columns == 192 || Columns == 240;
   static_assert(Columns == 32 || Columns == 64 || (kIsWide && Accumulate),
                 "no wrapper for this shape");
   if constexpr (Accumulate) {
     EVO_WGMMA(96, "+f", "%48, %49, 1, 1, 1, 0, 0", "l"(a), "l"(b))
     EVO_WGMMA(128, "+f", "%64, %65, 1, 1, 1, 0, 0", "l"(a), "l"(b))
+    EVO_WGMMA(144, "+f", "%72, %73, 1, 1, 1, 0, 0", "l"(a), "l"(b))
     EVO_WGMMA(192, "+f", "%96, %97, 1, 1, 1, 0, 0", "l"(a), "l"(b))
     EVO_WGMMA(240, "+f", "%120, %121, 1, 1, 1, 0, 0", "l"(a), "l"(b))
     EVO_WGMMA(32, "+f", "%16, %17, 1, 1, 1, 0, 0", "l"(a), "l"(b))

@@ -17,7 +17,7 @@ template <int Width, int Warps>
 class Attention : QueryStrip<KeyMma<Width>, Width> {
  public:
   __device__ __forceinline__ explicit Attention(const AttentionParams& params)
-      : Strip(params, kQueries) {
+      : Strip(params, kQueries, blockIdx.x) {
     const auto [complex, sample, head, block] = this->place_;
     keys_ = static_cast<const T*>(p.keys) + this->first_line_ * p.keys_pitch + head * Width;
     const i64 blocks = ceil_div(p.tokens, kQueries);
@@ -52,24 +52,31 @@ class Attention : QueryStrip<KeyMma<Width>, Width> {
         Fragment<kTileKeys> logits;
         find_logits(logits, queries, keys, bias[t]);
         load_bias(bias[t], t);
-        this->weigh(logits);
+        weigh(logits);
         add_values(logits, keys + kMatrix);
       }
     }
-    this->finish();
+    typename Strip::Gates gates;
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      this->read_gates(gates[half], projection_of(half, hidden_));
+    this->finish(gates);
   }
 
  private:
   using T = KeyElement;
   using Mma = KeyMma<Width>;
   using Strip = QueryStrip<Mma, Width>;
-  using Strip::p, Strip::first_query_, Strip::hidden_, Strip::scales_, Strip::out_;
+  using Strip::p, Strip::first_query_, Strip::hidden_, Strip::column_, Strip::scales_, Strip::tops_,
+      Strip::sums_, Strip::out_;
   using Queries = Strips<Mma, kParts>;
   using Bias = tokenwise::Raw<Sum, 8>[2];  // of the lane's two rows of a tile
 
   static constexpr int kQueries = Warps * kStrip, kThreads = 32 * Warps;
   static constexpr int kKeys = stage_keys(kIsExact), kTiles = kKeys / kTileKeys;
   static constexpr int kRow = kPitch<T, Width>, kMatrix = kKeys * kRow;
+  // A row's maximum is found again only when a logit passes it by this much.
+  static constexpr float kSlack = kIsExact ? 2.0f : 8.0f;
 
   // Two stages, each of keys, values, and then their low parts. The queries follow them.
   static __device__ __forceinline__ T* shared_keys(int stage) {
@@ -103,6 +110,13 @@ class Attention : QueryStrip<KeyMma<Width>, Width> {
     }
   }
 
+  // The lane's first column of the queries, or of what lies so far past them.
+  __device__ __forceinline__ Projection<> projection_of(int half, int offset) const {
+    Projection<> projection(p.queries, this->first_line_ + min(this->query_of(half), p.tokens - 1));
+    projection.sums += offset + column_, projection.columns += offset + column_;
+    return projection;
+  }
+
   // A pair of float16s, and the scaled pair of what they leave over.
   static __device__ __forceinline__ void split(float x, float y, u32& high, u32& low) {
     high = Mma::pair(x, y);
@@ -116,7 +130,7 @@ class Attention : QueryStrip<KeyMma<Width>, Width> {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Floats<2> q[Width / 8];
-      this->read_queries(q, half);
+      this->read_queries(q, half, projection_of(half, 0), p.key_units + column_);
       T* const own = strip + (8 * half + Mma::lane() / 4) * kRow + Mma::lane() % 4 * 2;
 #pragma unroll
       for (int j = 0; j < Width / 8; ++j) {
@@ -150,6 +164,21 @@ class Attention : QueryStrip<KeyMma<Width>, Width> {
         logits[j][i] = fmaf(product, scales_[half], addends[n]);
       }
     }
+  }
+
+  // Turns logits into weights.
+  __device__ __forceinline__ void weigh(Fragment<kTileKeys>& logits) {
+    const Floats<2> largest = this->largest_of(logits);
+    if (__any_sync(kAllLanes, fmaxf(largest[0] - tops_[0], largest[1] - tops_[1]) > kSlack)) {
+      this->scale_out(this->raise_tops(largest));
+    }
+    float sums[2] = {-0.0f, -0.0f};
+#pragma unroll
+    for (int n = 0; n < kTileKeys / 2; ++n) {
+      float& weight = logits[n / 4][n % 4];
+      sums[n / 2 % 2] += weight = ptx::exp2(weight - tops_[n / 2 % 2]);
+    }
+    sums_[0] += sums[0], sums_[1] += sums[1];
   }
 
   __device__ __forceinline__ void add_values(const Fragment<kTileKeys>& weights, const T* values) {

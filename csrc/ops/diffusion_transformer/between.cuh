@@ -12,6 +12,18 @@ __device__ __forceinline__ bool begin_line(const LineParams& p) {
   return warp_index() < p.lines;
 }
 
+// A token's samples go to neighbouring warps, so that they share its conditioning in L1.
+struct LinePlace {
+  i64 token, line, condition;
+
+  __device__ __forceinline__ explicit LinePlace(const LineParams& p) {
+    const u32 own = u32(warp_index()) / p.samples, sample = u32(warp_index()) % p.samples;
+    const u32 complex = own / p.tokens;
+    token = own, line = own + i64{complex * (p.samples - 1) + sample} * p.tokens;
+    condition = p.conditions == p.lines ? line : token;
+  }
+};
+
 // The models' lines fill the registers exactly. Where the compiler knows that, a line's vectors
 // share one address, and no store needs a condition.
 template <int Longest, class Kernel>
@@ -53,11 +65,8 @@ __device__ __forceinline__ void scale_and_shift(Line<Longest>& x, const Projecti
 template <int Longest>
 __device__ __forceinline__ void add_and_normalise(const LineParams& p) {
   if (!begin_line(p)) return;
-  // A token's samples are neighbours, so that they share its conditioning in L1.
-  const u32 token = u32(warp_index()) / p.samples, sample = u32(warp_index()) % p.samples;
-  const u32 complex = token / p.tokens;
-  const i64 line = token + i64{complex * (p.samples - 1) + sample} * p.tokens;
-  const i64 condition = p.conditions == p.lines ? line : token;
+  const LinePlace at(p);
+  const i64 token = at.token, line = at.line, condition = at.condition;
   const auto read_x = [&](int c) { return read(p.x, line * p.channels + c); };
   Line<Longest> x(p.channels, read_x);
 

@@ -32,9 +32,11 @@ EVO_KERNEL(attend_narrow, attention_shape(kNarrowHeads, kIsExact), const Attenti
   Attention<kNarrowHeads.width, kNarrowHeads.warps>(p).run();
 }
 
+#ifdef EVO_WIDE
 EVO_KERNEL(attend_wide, attention_shape(kWideHeads, kIsExact), const AttentionParams p) {
   Attention<kWideHeads.width, kWideHeads.warps>(p).run();
 }
+#endif
 
 #ifdef EVO_EXACT
 EVO_LINE_KERNEL(keys_short, scale_keys, 2 * kShortLine)

@@ -128,6 +128,8 @@ class Line {
     }
   }
 
+  __device__ __forceinline__ const Vector& operator[](int v) const { return vectors_[v]; }
+
   __device__ __forceinline__ void multiply(float factor) {
     each([&](Vector& vector, int) { vector = vector * tokenwise::filled<kWidth>(factor); });
   }

@@ -57,6 +57,7 @@ struct LineParams {
   int lines, channels, samples, tokens;
   int conditions;  // the number of their lines
   int key_norm;
+  int halvings;      // of an update whose sums are float16
   bool is_parallel;  // the norm is of x as it was before the update
   float eps;
 };

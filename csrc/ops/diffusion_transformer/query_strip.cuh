@@ -14,11 +14,12 @@ constexpr int kParts = kSplits ? 2 : 1;
 template <class Mma, int Width>
 class QueryStrip {
  protected:
-  // A block has so many queries.
-  __device__ __forceinline__ QueryStrip(const AttentionParams& params, int queries) : p(params) {
+  // A task has so many queries.
+  __device__ __forceinline__ QueryStrip(const AttentionParams& params, int queries, u32 task)
+      : p(params) {
     // A query's samples are neighbours, so that they share its bias in L2.
-    const u32 blocks = ceil_div(p.tokens, queries), sample = blockIdx.x % p.samples;
-    const u32 block = blockIdx.x / p.samples % blocks, plane = blockIdx.x / p.samples / blocks;
+    const u32 blocks = ceil_div(p.tokens, queries), sample = task % p.samples;
+    const u32 block = task / p.samples % blocks, plane = task / p.samples / blocks;
     place_ = {plane / p.heads, sample, plane % p.heads, block};
     first_line_ = i64{place_.complex * p.samples + sample} * p.tokens;
     first_query_ = block * queries + threadIdx.x / 32 * kStrip;
@@ -27,12 +28,6 @@ class QueryStrip {
 
   __device__ __forceinline__ int query_of(int half) const {
     return first_query_ + 8 * half + Mma::lane() / 4;
-  }
-
-  __device__ __forceinline__ Projection<> projection_of(int half, int column) const {
-    Projection<> projection(p.queries, first_line_ + min(query_of(half), p.tokens - 1));
-    projection.sums += column, projection.columns += column;
-    return projection;
   }
 
   template <class Element>
@@ -45,12 +40,13 @@ class QueryStrip {
   }
 
   // The lane's pairs of one row, scaled to fill float16's range.
-  __device__ __forceinline__ void read_queries(Floats<2> (&q)[Width / 8], int half) {
-    const Projection<> projection = projection_of(half, column_);
+  __device__ __forceinline__ void read_queries(Floats<2> (&q)[Width / 8], int half,
+                                               const Projection<>& projection,
+                                               const float* key_units) {
     float largest = 0.0f;
 #pragma unroll
     for (int j = 0; j < Width / 8; ++j) {
-      q[j] = projection.template at<2>(8 * j) * read<2>(p.key_units + column_, 8 * j);
+      q[j] = projection.template at<2>(8 * j) * read<2>(key_units, 8 * j);
       largest = fmaxf(largest, fmaxf(fabsf(q[j][0]), fabsf(q[j][1])));
     }
     const float unit = power_above(quad_max<Mma>(largest)) * (1.0f / kRange);
@@ -59,51 +55,52 @@ class QueryStrip {
     for (int j = 0; j < Width / 8; ++j) q[j] = q[j] * tokenwise::filled<2>(inverse_of_power(unit));
   }
 
-  // Turns logits into weights.
+  static __device__ __forceinline__ void read_gates(Floats<2> (&gates)[Width / 8],
+                                                    const Projection<>& projection) {
+#pragma unroll
+    for (int j = 0; j < Width / 8; ++j) gates[j] = sigmoids(projection.template unbiased<2>(8 * j));
+  }
+
+  // Of the lane's own part of each row.
   template <int J>
-  __device__ __forceinline__ void weigh(float (&logits)[J][4]) {
-    float largest[2] = {logits[0][0], logits[0][2]};
+  static __device__ __forceinline__ Floats<2> largest_of(const float (&logits)[J][4]) {
+    Floats<2> largest{logits[0][0], logits[0][2]};
 #pragma unroll
     for (int n = 0; n < 4 * J; ++n) {
       largest[n / 2 % 2] = fmaxf(largest[n / 2 % 2], logits[n / 4][n % 4]);
     }
-    if (__any_sync(kAllLanes, fmaxf(largest[0] - tops_[0], largest[1] - tops_[1]) > kSlack)) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float top = fmaxf(tops_[half], quad_max<Mma>(largest[half]));
-        const float factor = ptx::exp2(tops_[half] - top);
-        tops_[half] = top, sums_[half] *= factor;
-#pragma unroll
-        for (int n = 0; n < kParts * Width / 4; ++n) {
-          out_[n / (Width / 4)][n % (Width / 4) / 2][2 * half + n % 2] *= factor;
-        }
-      }
-    }
-    float sums[2] = {-0.0f, -0.0f};
-#pragma unroll
-    for (int n = 0; n < 4 * J; ++n) {
-      float& weight = logits[n / 4][n % 4];
-      sums[n / 2 % 2] += weight = ptx::exp2(weight - tops_[n / 2 % 2]);
-    }
-    sums_[0] += sums[0], sums_[1] += sums[1];
+    return largest;
   }
 
-  __device__ __forceinline__ void finish() const {
-    // The loads come before any store, which they could not pass.
-    Floats<2> gates[2][Width / 8];
+  // Returns the factors that scale_out() must then be given.
+  __device__ __forceinline__ Floats<2> raise_tops(Floats<2> largest) {
+    Floats<2> factors;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Projection<> projection = projection_of(half, hidden_ + column_);
-#pragma unroll
-      for (int j = 0; j < Width / 8; ++j) gates[half][j] = projection.template unbiased<2>(8 * j);
+      const float top = fmaxf(tops_[half], quad_max<Mma>(largest[half]));
+      factors[half] = ptx::exp2(tops_[half] - top);
+      tops_[half] = top, sums_[half] *= factors[half];
     }
+    return factors;
+  }
+
+  __device__ __forceinline__ void scale_out(Floats<2> factors) {
+#pragma unroll
+    for (int n = 0; n < kParts * Width / 2; ++n) {
+      out_[n / (Width / 2)][n % (Width / 2) / 4][n % 4] *= factors[n / 2 % 2];
+    }
+  }
+
+  using Gates = Floats<2>[2][Width / 8];
+
+  __device__ __forceinline__ void finish(const Gates& gates) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float share = ptx::reciprocal(quad_sum<Mma>(sums_[half]));
       Sum* const result = static_cast<Sum*>(p.result) + (first_line_ + query_of(half)) * hidden_;
 #pragma unroll
       for (int j = 0; j < Width / 8; ++j) {
-        Floats<2> value = sigmoids(gates[half][j]);
+        Floats<2> value = gates[half][j];
 #pragma unroll
         for (int n = 0; n < 2; ++n) {
           float total = out_[0][j][2 * half + n];
@@ -114,9 +111,6 @@ class QueryStrip {
       }
     }
   }
-
-  // A row's maximum is found again only when a logit passes it by this much.
-  static constexpr float kSlack = kIsExact ? 2.0f : 8.0f;
 
   const AttentionParams& p;
   struct {

@@ -9,9 +9,8 @@ stands for a key and a value of zeros. `pair` is the bias of each layer and head
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
-from evoformer._ops.diffusion_transformer import abi, formula
+from evoformer._ops.diffusion_transformer import abi, formula, fused
 from evoformer._ops.diffusion_transformer.forward import Forward
-from evoformer._ops.diffusion_transformer.fused import FusedForward
 from evoformer._ops.diffusion_transformer.operands import TENSOR_CORES, Arithmetic, Options
 from evoformer._ops.diffusion_transformer.prepare import NORMS, PREPARED, Preparation
 from evoformer._ops.op import Arguments, KernelSet, Op, Trial, UnitSource, Values, unit
@@ -84,7 +83,7 @@ class DiffusionTransformer(Op):
             return {"out": r.empty(Type.F32, *views["x"].shape)}
         factors = views["hidden_lines"].shape[1] // views["down_lines"].shape[2]
         arithmetic = Arithmetic(r, options, views["x"].shape[3], factors)
-        kind = FusedForward if arithmetic.is_fused else Forward
+        kind = fused.BY_CHANNELS[arithmetic.channels] if arithmetic.is_fused else Forward
         return {"out": kind(r, views, options, arithmetic).record()}
 
     def backward(self, r: Recorder, views: Views, options: Options, wanted: set[str]) -> NoReturn:
@@ -194,18 +193,20 @@ def _units(family: Family) -> Iterator[UnitSource]:
     common = ["stage_weights", "bound_norms", "stage_bias", "condition"]
     of_lines = "normalise", "activate", "heads"
     common += [f"{stem}_{line}" for stem in of_lines for line in ("short", "long")]
-    common += ["attend_narrow", "attend_wide"]
+    common += ["attend_narrow"]
+    is_hopper = family.has(Feature.WGMMA | Feature.TMA)
     splits = any(map(family.has, TENSOR_CORES))
-    extras = {"f32": {"EXACT": ["keys_short", "keys_long"]}}
+    extras = {"f32": {"EXACT": ["keys_short", "keys_long"], "WIDE": ["attend_wide"]}}
     if splits:
         extras["f32"]["SPLITS"] = ["measure_weights", "split"]
-        extras["f16"] = {}
+        extras["f16"] = {} if is_hopper else {"WIDE": ["attend_wide"]}
     for precision, more in extras.items():
         stems = [*common, *(stem for stems in more.values() for stem in stems)]
         defines = f"EVO_TYPE={precision}", *(f"EVO_{name}" for name in more)
         yield unit(f"{OP.name}_{precision}", f"{OP.name}/kernels.cu", stems, *defines)
-    if family.has(Feature.WGMMA | Feature.TMA):
+    if is_hopper:
         stems = [f"{stem}_{n}" for stem, count in abi.HOPPER_TILINGS.items() for n in range(count)]
+        stems += ["update", "normalise", "add_floats", "add_halves"]
         yield unit(f"{OP.name}_sm90", f"{OP.name}/sm90/kernels.cu", stems, "EVO_TYPE=f16")
 
 

@@ -11,8 +11,7 @@ HEAD_WIDTHS = 32, 48  # atoms have only the first
 VECTOR = 8  # of float16s, for cuBLAS's fastest kernels
 PADDED_KEYS, WINDOW = 64, 32
 RANGE_BITS = 15
-LENGTH_PARTS = 8
-HOPPER_TILINGS = {"project": 8, "update": 8, "attend": 6}
+HOPPER_TILINGS = {"project": 5, "attend": 3}
 SCALES, BIASES, WEIGHT_SUMS, UNITS, GAINS, OFFSETS = range(6)  # the rows of a product's columns
 NO_KEY_NORM, KEY_NORM_OF_X, KEY_NORM_OF_QUERIES = range(3)
 
@@ -56,6 +55,7 @@ class LineKernel(enum.IntEnum):
     KEYS = 3
     SPLIT = 4
     HEADS = 5
+    HOPPER_NORM = 6
 
 
 class Lines(StepProblem):
@@ -69,6 +69,7 @@ class Lines(StepProblem):
 
     _fields_ = (
         *_integers("kernel type lines channels samples tokens conditions key_norm is_parallel"),
+        *_integers("halvings"),
         *_integers("pitch columns_pitch gates_pitch norms_pitch conditioning_columns_pitch"),
         ("eps", ctypes.c_double),
     )
@@ -106,12 +107,11 @@ class Projection(StepProblem):
 class Update(StepProblem):
     step = "diffusion_update"
     operands = (
-        *("operand", "weights", "x", "line_scales", "column_scales", "update_mask"),
-        *("gates", "norms", "norm_units", "bounds", "result", "normalised", "squares"),
+        *("operand", "weights", "x", "line_scales", "columns", "update_mask"),
+        *("gates", "norms", "norm_columns", "bounds", "result", "normalised", "squares"),
     )
 
     _fields_ = (
-        *_integers("tiling lines channels terms samples tokens conditions"),
-        *_integers("gates_pitch norms_pitch key_norm"),
+        *_integers("lines terms samples tokens conditions gates_pitch norms_pitch key_norm"),
         ("eps", ctypes.c_double),
     )

@@ -168,10 +168,10 @@ class Forward:
         def pitch(*names: str) -> int:
             return next((view.strides[0] for view in map(reads.get, names) if view), 0)
 
-        moments = reads.get("moments")
+        conditioning = reads.get("gates") or reads.get("norms")
         problem = Lines(
             kernel, self.arithmetic.type, channels=channels, samples=self.samples,
-            tokens=self.tokens, conditions=moments.shape[1] if moments else 0,
+            tokens=self.tokens, conditions=len(conditioning or ()),
             pitch=pitch("sums"), columns_pitch=pitch("columns"), gates_pitch=pitch("gates"),
             norms_pitch=pitch("norms"), eps=self.options.eps,
             conditioning_columns_pitch=pitch("gate_columns", "norm_columns"),

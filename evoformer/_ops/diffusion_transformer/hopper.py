@@ -6,14 +6,14 @@ from evoformer._program.view import View
 from evoformer.runtime.abi import Type
 
 
-def tiling(step: str) -> int:
+def tiling(stem: str) -> int:
     """The launcher chooses by the sizes. Tests name each tiling here, to reach it on few tokens."""
     return 0
 
 
 def project(r: Recorder, operand: View, weights: View) -> View:
     """Sums in their units. Each of the operand's planes has its own part of the weights."""
-    return _launch(r, "heads", Epilogue.IN_UNITS, operand, weights, 1, {})
+    return _launch(r, Epilogue.IN_UNITS, operand, weights, 1, {})
 
 
 def condition(
@@ -23,7 +23,7 @@ def condition(
     runs = columns.shape[2] // channels
     shifts = sum(1 << run for run in {1, runs - 5, runs - 2})
     return _launch(
-        r, "conditioning", Epilogue.CONDITIONING, operand[None], weights, 1,
+        r, Epilogue.CONDITIONING, operand[None], weights, 1,
         {"columns": columns, "line_terms": moments},
         columns_pitch=columns.strides[0], channels=channels, runs=runs, shift_runs=shifts,
         gate_runs=1 << runs - 4 | 1 << runs - 1,
@@ -35,19 +35,19 @@ def activate(
 ) -> tuple[View, View]:
     """Hidden units, and their lines' scales."""
     reads, scales = {"columns": columns, "line_terms": squares}, r.empty(Type.F32, len(squares))
-    units = _launch(r, "hidden", Epilogue.HIDDEN_UNITS, operand, weights, factors, reads, scales)
+    units = _launch(r, Epilogue.HIDDEN_UNITS, operand, weights, factors, reads, scales)
     return units[0], scales
 
 
 def _launch(
-    r: Recorder, name: str, epilogue: Epilogue, operand: View, weights: View, factors: int,
+    r: Recorder, epilogue: Epilogue, operand: View, weights: View, factors: int,
     reads: Views, scales: View | None = None, **fields: int,
 ) -> View:  # fmt: skip
     planes, lines, terms = operand.shape
     width = len(weights) // (planes * factors)
     result = r.empty(Type.F16, planes, lines, width)
     r.launch(
-        Projection(tiling(name), epilogue, planes, lines, terms, factors, width, **fields),
+        Projection(tiling("project"), epilogue, planes, lines, terms, factors, width, **fields),
         {"operand": operand, "weights": weights, **reads},
         {"result": result, "result_scales": scales},
     )

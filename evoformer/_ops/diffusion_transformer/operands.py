@@ -25,7 +25,7 @@ class Options(NamedTuple):
 class Arithmetic:
     def __init__(self, r: Recorder, options: Options, channels: int, factors: int) -> None:
         """Of x, and of a hidden unit."""
-        self.r, self.eps, self.channels = r, options.eps, channels
+        self.r, self.eps, self.channels, self.factors = r, options.eps, channels, factors
         self.has_tensor_cores = any(map(r.has, TENSOR_CORES))
         # Before Ampere torch has no TF32, whatever it allows.
         is_tf32 = r.has(Feature.MMA_TF32) and bool(r.precision_flags(Type.F32))

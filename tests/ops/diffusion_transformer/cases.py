@@ -88,8 +88,7 @@ def ours(case, inputs):
 def with_tiling(index):
     """On Hopper, each step that has so many takes that one."""
 
-    def tiling(step):
-        stem = {"attend": step, "out": "update", "down": "update"}.get(step, "project")
+    def tiling(stem):
         return index % abi.HOPPER_TILINGS[stem] + 1
 
     with mock.patch.object(hopper, "tiling", tiling), mock.patch.object(programs, "cache", Cache()):
@@ -161,6 +160,10 @@ def _layer(case, t, x, matmul):
 def in_tf32(a, b):
     """A CPU has none, so the operands are rounded to it here."""
     return torch.matmul(*((t.view(torch.int32) + 4096 & -8192).view(t.dtype) for t in (a, b)))
+
+
+def in_bfloat16(a, b):
+    return torch.matmul(a.bfloat16(), b.bfloat16()).float()
 
 
 def errors(case, inputs, device, matmul=torch.matmul):

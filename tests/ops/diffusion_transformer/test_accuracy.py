@@ -16,6 +16,7 @@ from tests.ops.diffusion_transformer.cases import (
     Case,
     assert_as_accurate,
     errors,
+    in_bfloat16,
     in_tf32,
     inputs_of,
     ours,
@@ -154,6 +155,14 @@ def test_real_widths(cuda, model, values, precision):
         assert_as_accurate(MODELS[model], inputs, "cuda")
 
 
+@pytest.mark.parametrize("values", VALUES)
+@pytest.mark.parametrize("model", ["boltz", "openfold3", "boltz atoms"])
+def test_real_widths_in_the_fast_mode(cuda, model, values):
+    VALUES[values](inputs := inputs_of(case := MODELS[model]._replace(is_fast=True)))
+    error, own = errors(case, inputs, "cuda", in_bfloat16)
+    assert error <= max(own, 2**-23)
+
+
 @pytest.mark.parametrize("model", ["boltz", "protenix atoms", "rf3"])
 def test_real_widths_on_the_cpu(model):
     case = MODELS[model]._replace(tokens=20, layers=1)
@@ -195,9 +204,10 @@ def test_a_sweep_of_sizes(cuda, seed):
         heads, keys = draw.choice([1, 3, 8, 16]), draw.choice([0, 0, 100, 128])
         absent = [name for name in OPTIONAL if draw.random() < 0.3]
         absent += KEY_NORM if not keys or draw.random() < 0.5 else ()
+        channels = draw.choice([128 if keys else 768, 8 * draw.randint(8, 16 if keys else 96)])
         case = Case(
             draw.choice([30, 31, 64, 129, 257, 400]), draw.randint(1, 2), draw.choice([1, 2, 5]),
-            draw.randint(1, 3), 8 * draw.randint(8, 16 if keys else 96), 8 * draw.randint(8, 96),
+            draw.randint(1, 3), channels, 8 * draw.randint(8, 96),
             heads, heads * (32 if keys else draw.choice([32, 48])),
             8 * draw.randint(8, 192), draw.choice([0, 16]), keys,
             draw.random() < 0.5, draw.random() < 0.5, False, tuple(absent),

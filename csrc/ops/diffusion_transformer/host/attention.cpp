@@ -11,29 +11,31 @@ struct Plan {
   bool has_wgmma;
 };
 
-// In cycles, for each tile of keys. A warpgroup alone leaves much of its SM idle.
-double time_of(const sm90::AttentionShape& shape, const Problem& p, int multiprocessors) {
-  const i64 blocks = i64{p.batch} * p.samples * p.heads * ceil_div(p.tokens, shape.queries());
-  const i64 each = ceil_div<i64>(blocks, multiprocessors);
-  const double busy = each * (shape.warpgroups * 300.0 + 150.0);
-  const double waiting = ceil_div<i64>(each, shape.resident) * 800.0;
-  return busy > waiting ? busy : waiting;
+i64 tasks_of(const Problem& p, const sm90::AttentionShape& shape) {
+  return i64{p.batch} * p.samples * p.heads * ceil_div(p.tokens, shape.queries());
 }
 
 int run_on_wgmma(const Problem& p, const AttentionParams& common, const Queue& queue) {
   const int slot = sm90::choose(sm90::kAttentionShapes, p.tiling, [&](const auto& shape) {
-    return time_of(shape, p, queue.multiprocessors());
+    return ceil_div<i64>(tasks_of(p, shape), queue.multiprocessors()) * shape.tile_bytes();
   });
   const sm90::AttentionShape& shape = sm90::kAttentionShapes[slot];
-  sm90::HopperAttentionParams params{{}, {}, common};
-  const i64 samples = i64{p.batch} * p.samples;
-  EVO_TRY(encode_tensor_map(&params.keys, const_cast<void*>(common.keys), 2, Swizzle::by_row,
-                            {{p.width, 1, sm90::kStepChannels},
-                             {p.tokens, p.keys_pitch, sm90::kStageKeys},
-                             {2, p.heads * p.width, 2},
-                             {p.heads, p.width, 1},
-                             {samples, i64{p.tokens} * p.keys_pitch, 1}},
-                            queue.error));
+  sm90::HopperAttentionParams params{common, int(tasks_of(p, shape))};
+  // The queries and the gates, or the keys and the values.
+  const auto describe = [&](TensorMap* map, const void* data, i64 pitch, Swizzle swizzle, int width,
+                            int tokens, int parts) {
+    return encode_tensor_map(map, const_cast<void*>(data), 2, swizzle,
+                             {{p.width, 1, width},
+                              {p.tokens, pitch, tokens},
+                              {2, p.heads * p.width, parts},
+                              {p.heads, p.width, 1},
+                              {i64{p.batch} * p.samples, p.tokens * pitch, 1}},
+                             queue.error);
+  };
+  EVO_TRY(describe(&params.queries, common.queries.sums, p.pitch, Swizzle::none, sm90::kQueryPitch,
+                   shape.queries(), 2));
+  EVO_TRY(describe(&params.keys, common.keys, p.keys_pitch, Swizzle::by_row, sm90::kStepChannels,
+                   sm90::kStageKeys, 1));
   // In words of two values. A box's rows are the longest that TMA takes.
   constexpr int kRow = 256;
   const i64 window = round_up(p.tokens, kPaddedKeys) * kWindow / 2;
@@ -45,7 +47,7 @@ int run_on_wgmma(const Problem& p, const AttentionParams& common, const Queue& q
                              {p.heads, windows * window, 1},
                              {p.batch, p.bias_batch / 2, 1}},
                             queue.error));
-  const i64 blocks = samples * p.heads * ceil_div(p.tokens, shape.queries());
+  const i64 blocks = sm90::blocks_for(params.tasks, shape, queue);
   return queue.launch(slot, blocks, shape.threads, &params, Start::early);
 }
 
@@ -60,7 +62,7 @@ int make_plan(const Problem& p, Planner& planner, Plan* plan) {
   *plan = {p, is_narrow ? kNarrowHeads : kWideHeads,
            !is_narrow && p.type == EVO_F16 && planner.features.has(kWgmma | kTma)};
   if (plan->has_wgmma)
-    return sm90::use_kernels(planner, "attend", sm90::kAttentionShapes, p.tiling);
+    return sm90::use_tilings(planner, "attend", sm90::kAttentionShapes, p.tiling);
   use_kernel(planner, p.type, is_narrow ? "attend_narrow" : "attend_wide",
              attention_shape(plan->tiling, p.type == EVO_F32).shared_bytes);
   return EVO_OK;

@@ -33,10 +33,19 @@ EVO_OPERANDS(pair, mask, result);
 
 namespace evo::diffusion_lines {
 
-enum { EVO_CONDITION, EVO_NORMALISE, EVO_ACTIVATE, EVO_KEYS, EVO_SPLIT, EVO_HEADS };
+enum {
+  EVO_CONDITION,
+  EVO_NORMALISE,
+  EVO_ACTIVATE,
+  EVO_KEYS,
+  EVO_SPLIT,
+  EVO_HEADS,
+  EVO_HOPPER_NORM
+};
 
 struct Problem {
   int32_t kernel, type, lines, channels, samples, tokens, conditions, key_norm, is_parallel;
+  int32_t halvings;
   int32_t pitch, columns_pitch, gates_pitch, norms_pitch, conditioning_columns_pitch;
   double eps;
 };
@@ -75,12 +84,11 @@ EVO_OPERANDS(operand, weights, columns, line_terms, result, result_scales);
 namespace evo::diffusion_update {
 
 struct Problem {
-  int32_t tiling, lines, channels, terms, samples, tokens, conditions;
-  int32_t gates_pitch, norms_pitch, key_norm;
+  int32_t lines, terms, samples, tokens, conditions, gates_pitch, norms_pitch, key_norm;
   double eps;
 };
 
-EVO_OPERANDS(operand, weights, x, line_scales, column_scales, update_mask, gates, norms, norm_units,
+EVO_OPERANDS(operand, weights, x, line_scales, columns, update_mask, gates, norms, norm_columns,
              bounds, result, normalised, squares);
 
 }  // namespace evo::diffusion_update

@@ -17,25 +17,24 @@ int make_plan(const Problem& p, Planner& planner, Plan* plan) {
                 p.lines, p.terms, p.width);
   }
   *plan = p;
-  return use_kernels(planner, "project", kProjectionTilings, p.tiling);
+  return use_tilings(planner, "project", kProjectionTilings, p.tiling);
 }
 
 i64 tiles_of(const Plan& p, const ProductTiling& tiling) {
-  const i64 down = round_up(ceil_div(p.lines, tiling.lines()), tiling.cluster);
+  const i64 down = ceil_div(p.lines, tiling.lines());
   return p.planes * down * ceil_div(p.width, tiling.columns / p.factors);
 }
 
 int run(const Plan& p, const Operands& at, const Queue& queue) {
   const int steps = ceil_div(p.terms, kStepChannels);
+  // In the time that an SM takes to read a byte from L2. A second block hides the epilogue.
   const int slot = choose(kProjectionTilings, p.tiling, [&](const ProductTiling& tiling) {
-    if (tiling.columns % (8 * p.factors)) return double{INFINITY};
-    return ceil_div<i64>(tiles_of(p, tiling), queue.multiprocessors()) * step_time(tiling);
+    const int epilogue = tiling.resident > 1 ? 0 : 6 * tiling.lines() * tiling.columns;
+    return ceil_div<i64>(tiles_of(p, tiling), queue.multiprocessors()) *
+           (steps * tiling.stage_bytes() + epilogue);
   });
   const ProductTiling& tiling = kProjectionTilings[slot];
-  ProjectionParams params{{},
-                          {},
-                          static_cast<f16*>(at.result),
-                          floats(at.result_scales),
+  ProjectionParams params{floats(at.result_scales),
                           floats(at.columns),
                           floats(at.line_terms),
                           p.epilogue,
@@ -49,8 +48,19 @@ int run(const Plan& p, const Operands& at, const Queue& queue) {
                           p.runs,
                           p.shift_runs,
                           p.gate_runs};
-  EVO_TRY(describe_operand(&params.operand, at.operand, p.planes, p.lines, p.terms, tiling,
-                           queue.error));
+  const auto describe = [&](TensorMap* map, void* data, i64 width, int columns, int lines,
+                            bool swizzles) {
+    return encode_tensor_map(map, data, 2, swizzles ? Swizzle::by_row : Swizzle::none,
+                             {{width, 1, columns},
+                              {p.lines, width, lines},
+                              {p.planes, p.lines * width, 1},
+                              {1, 0, 1},
+                              {1, 0, 1}},
+                             queue.error);
+  };
+  const int outbox = tiling.columns / (p.factors > 2 ? p.factors : 2);
+  EVO_TRY(describe(&params.operand, at.operand, p.terms, kStepChannels, tiling.lines(), true));
+  EVO_TRY(describe(&params.result, at.result, p.width, outbox, kStrip, swizzles_outbox(outbox)));
   const i64 factor = i64{p.width} * p.terms;
   EVO_TRY(encode_tensor_map(&params.weights, at.weights, 2, Swizzle::by_row,
                             {{p.terms, 1, kStepChannels},
@@ -59,9 +69,8 @@ int run(const Plan& p, const Operands& at, const Queue& queue) {
                              {p.planes, p.factors * factor, 1},
                              {1, 0, 1}},
                             queue.error));
-  const i64 room = round_up(queue.multiprocessors() * tiling.resident, tiling.cluster);
-  const i64 tiles = tiles_of(p, tiling);
-  return queue.launch(slot, tiles < room ? tiles : room, tiling.threads, &params, Start::early);
+  const i64 blocks = blocks_for(tiles_of(p, tiling), tiling, queue);
+  return queue.launch(slot, blocks, tiling.threads, &params, Start::early);
 }
 
 // clang-format off

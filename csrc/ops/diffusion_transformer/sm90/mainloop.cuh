@@ -15,10 +15,12 @@ struct Boxes {
   ptx::Coordinates operand, weights;
 };
 
-enum class Shared { operand, weights };
-
-// `Tiles` has `tiling`, a ProductTiling. Its method boxes(tile) gives the Boxes of a block's tile.
-template <class Tiles, Shared InCommon>
+// `Tiles` has `tiling`, a ProductTiling, and these methods:
+//
+//   boxes(tile)     the Boxes of one of the block's tiles
+//   operand_lines() in a box
+//   take(stage)     for one thread, as each stage in turn is needed no more
+template <class Tiles>
 class Mainloop {
   static constexpr ProductTiling kTiling = Tiles::tiling;
 
@@ -27,45 +29,50 @@ class Mainloop {
   __device__ __forceinline__ Mainloop(const Params& p, const Tiles& tiles, int count)
       : operand_(&p.operand), weights_(&p.weights), tiles_(tiles), steps_(p.steps) {
     base_ = ptx::shared_address(ptx::dynamic_shared());
-    using_.barriers = filling_.barriers = base_ + kTiling.stages * kTiling.stage_bytes();
-    warp_ = uniform_warp_index(), left_to_load_ = warp_ == 0 ? count * steps_ : 0;
+    using_.barriers = next_.pipeline.barriers = base_ + kTiling.shared_bytes - kBarrierBytes;
+    warp_ = uniform_warp_index(), next_.left = count * steps_;
+    turn_ = kTiling.stages - 1 - (u32(next_.left) + kTiling.stages - 1) % kTiling.stages;
     if (threadIdx.x < kTiling.stages) {
       const Pipeline<kTiling.stages> own{using_.barriers, threadIdx.x};
       own.full_barrier().init(1);
-      own.empty_barrier().init(kTiling.threads / 32 * kSharers);
+      own.empty_barrier().init(kTiling.threads / 32);
       ptx::fence_async_proxy();
     }
-    if constexpr (kTiling.cluster > 1) ptx::cluster_arrive();
+    __syncwarp();
   }
 
-  // Brings the first tile's weights to L2 while the kernel before still runs. The `count` blocks
-  // that need them take turns.
+  // The first weights do not wait for the kernel before, which never writes them. The rest are
+  // brought to L2, in turns by the `count` blocks that need them.
   __device__ __forceinline__ void start(int turn, int count) {
-    if (left_to_load_ && ptx::elected()) {
-      ptx::prefetch_map(operand_), ptx::prefetch_map(weights_);
+    if (warp_ == 0) {
+      Cursor early = next_;
+#pragma unroll 1
+      for (int stage = 0; stage < kTiling.stages && early.left > 0; ++stage) load(early, kWeights);
+    } else if (warp_ == 1 && steps_ > 0 && ptx::elected()) {
+      ptx::prefetch_map(operand_);
       ptx::Coordinates at = tiles_.boxes(0).weights;
-      for (int step = turn; step < steps_; step += count) {
+      for (int step = kTiling.stages + turn; step < steps_; step += count) {
         at.i0 = step * kStepChannels;
         ptx::prefetch_box(weights_, at);
       }
     }
     __syncwarp();
-    kTiling.cluster > 1 ? ptx::cluster_wait() : __syncthreads();
     ptx::wait_for_previous_kernel();
     ptx::let_next_kernel_start();
 #pragma unroll 1
-    for (int stage = 0; stage < kTiling.stages; ++stage) load();
+    for (int stage = 0; stage < kTiling.stages && warp_ == 0; ++stage) load(next_, kOperand);
   }
 
+  // After start() and a barrier of the whole block.
   __device__ __forceinline__ void multiply(Fragment<kTiling.columns>& sums) {
     clear(sums);
     ptx::pin(sums);
     Barrier last{};
 #pragma unroll 1
     for (int step = 0; step < steps_; ++step) {
-      const u32 stage = base_ + using_.stage * kTiling.stage_bytes();
-      const u32 left = (stage + warp_ / 4 * kWarpgroupLines * kRowBytes) / 16 & kAddressBits;
-      const u32 right = (stage + kOperandBytes) / 16 & kAddressBits;
+      const u32 stage = address_of(using_.stage);
+      const u32 left = (stage + warp_ / 4 * kWarpgroupLines * kRowBytes) / 16;
+      const u32 right = (stage + kOperandBytes) / 16;
       using_.wait_until_full();
       issue_wgmmas([&] {
 #pragma unroll
@@ -86,59 +93,56 @@ class Mainloop {
   }
 
  private:
-  static constexpr int kSharers = kTiling.multicasts ? kTiling.cluster : 1;
   static constexpr int kOperandBytes = kTiling.lines() * kRowBytes;
-  // In a cluster, an address has its block's rank above these.
-  static constexpr u32 kAddressBits = 0x3fff;
+  static constexpr int kOperand = 1, kWeights = 2;
+
+  struct Cursor {
+    Pipeline<kTiling.stages> pipeline;
+    Boxes boxes;
+    int tile, step, left;
+  };
+
+  // The ring is turned so that the last steps leave the stages in the order of their addresses.
+  __device__ __forceinline__ u32 address_of(u32 stage) const {
+    return base_ + min(stage + turn_, stage + turn_ - kTiling.stages) * kTiling.stage_bytes();
+  }
 
   __device__ __forceinline__ void release(Barrier empty) {
-    const u32 lane = PlainLanes::lane();
-    if constexpr (kSharers == 1) {
-      ptx::barrier_arrive_once(empty.address);
-    } else {
-      if (lane < kSharers)
-        ptx::barrier_arrive_in_cluster(ptx::address_in_block(empty.address, lane));
-      __syncwarp();
-    }
-    // Other blocks may be behind, so the stage that they share is filled a step later.
-    if (kSharers == 1 || has_released_) load();
-    has_released_ = true;
+    ptx::barrier_arrive_once(empty.address);
+    if (warp_ == 0) load(next_, kOperand | kWeights);
   }
 
-  __device__ __forceinline__ void load() {
-    if (left_to_load_ == 0) return;
-    if (step_ == 0) boxes_ = tiles_.boxes(tile_++);
-    boxes_.operand.i0 = boxes_.weights.i0 = step_ * kStepChannels;
-    filling_.wait_until_empty();
+  __device__ __forceinline__ void load(Cursor& at, int sides) const {
+    if (at.left > 0) {
+      if (at.step == 0) at.boxes = tiles_.boxes(at.tile++);
+      at.boxes.operand.i0 = at.boxes.weights.i0 = at.step * kStepChannels;
+      at.step = at.step + 1 == steps_ ? 0 : at.step + 1;
+    }
+    at.pipeline.wait_until_empty();
     if (ptx::elected()) {
-      const u32 stage = base_ + filling_.stage * kTiling.stage_bytes();
-      filling_.full_barrier().arrive_and_expect(kTiling.stage_bytes());
-      load_side(Shared::operand, stage, operand_, boxes_.operand);
-      load_side(Shared::weights, stage + kOperandBytes, weights_, boxes_.weights);
+      const u32 stage = address_of(at.pipeline.stage);
+      const Barrier full = at.pipeline.full_barrier();
+      if (at.left <= 0) {
+        tiles_.take(-at.left);
+      } else {
+        if (sides & kWeights) {
+          full.arrive_and_expect((tiles_.operand_lines() + kTiling.columns) * kRowBytes);
+          ptx::load_box(stage + kOperandBytes, weights_, at.boxes.weights, full.address);
+        }
+        if (sides & kOperand) ptx::load_box(stage, operand_, at.boxes.operand, full.address);
+      }
     }
     __syncwarp();
-    filling_.advance();
-    --left_to_load_, step_ = step_ + 1 == steps_ ? 0 : step_ + 1;
-  }
-
-  __device__ __forceinline__ void load_side(Shared side, u32 place, const TensorMap* map,
-                                            ptx::Coordinates at) const {
-    const u32 full = filling_.full_barrier().address;
-    if (kSharers == 1 || side != InCommon) {
-      ptx::load_box(place, map, at, full);
-    } else if (u32(left_to_load_) % kSharers == blockIdx.x % kSharers) {
-      ptx::multicast_box(place, map, at, full, (1 << kSharers) - 1);
-    }
+    at.pipeline.advance();
+    --at.left;
   }
 
   const TensorMap *operand_, *weights_;
   const Tiles& tiles_;
-  Pipeline<kTiling.stages> using_{}, filling_{};
-  Boxes boxes_{};
-  u32 base_;
-  int steps_, warp_, left_to_load_;
-  int tile_ = 0, step_ = 0;  // of the next load
-  bool has_released_ = false;
+  Pipeline<kTiling.stages> using_{};
+  Cursor next_{};
+  u32 base_, turn_;
+  int steps_, warp_;
 };
 
 }  // namespace evo::diffusion::sm90

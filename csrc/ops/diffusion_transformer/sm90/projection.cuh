@@ -12,7 +12,7 @@ class ProjectionKernel {
   static constexpr ProductTiling tiling = kProjectionTilings[Index];
 
   __device__ __forceinline__ explicit ProjectionKernel(const ProjectionParams& params) : p(params) {
-    down_ = ceil_div(p.lines, tiling.lines() * kCluster);
+    down_ = ceil_div(p.lines, tiling.lines());
     tile_width_ = kColumns / p.factors, across_ = ceil_div(p.width, tile_width_);
   }
 
@@ -21,11 +21,15 @@ class ProjectionKernel {
     return {{0, at.line, at.plane, 0, 0}, {0, at.column, 0, at.plane, 0}};
   }
 
+  __device__ __forceinline__ int operand_lines() const { return tiling.lines(); }
+  __device__ __forceinline__ void take(int) const {}
+
   __device__ __forceinline__ void run() {
-    const int count =
-        ceil_div<int>(p.planes * down_ * across_ - blockIdx.x / kCluster, gridDim.x / kCluster);
-    Mainloop<ProjectionKernel, Shared::weights> mainloop(p, *this, count);
-    mainloop.start(place_of(0).line / tiling.lines(), down_ * kCluster);
+    const int count = ceil_div<int>(p.planes * down_ * across_ - blockIdx.x, gridDim.x);
+    Mainloop<ProjectionKernel> mainloop(p, *this, count);
+    if (threadIdx.x == 64) ptx::prefetch_map(&p.result);
+    mainloop.start(place_of(0).line / tiling.lines(), down_);
+    __syncthreads();
 #pragma unroll 1
     for (int tile = 0; tile < count; ++tile) {
       const Place at = place_of(tile);
@@ -37,7 +41,8 @@ class ProjectionKernel {
         continue;
       }
       // Tiles alternate, so that one barrier is enough.
-      float4* const columns = reinterpret_cast<float4*>(shared()) + tile % 2 * kColumns;
+      float4* const columns =
+          reinterpret_cast<float4*>(shared() + tiling.lines() * kColumns) + tile % 2 * kColumns;
 #pragma unroll
       for (int n = 0; n < kOwnColumns; ++n) {
         const int column = threadIdx.x + n * tiling.threads;
@@ -49,19 +54,16 @@ class ProjectionKernel {
         write_conditioning(at, sums, terms, own);
       } else if (p.factors == 2) {
         write_hidden_units<2>(at, sums, terms, own);
-      } else if constexpr (kColumns % 24 == 0) {
+      } else {
         write_hidden_units<3>(at, sums, terms, own);
       }
     }
-    // No block ends while another may still arrive on its barriers.
-    if constexpr (kCluster > 1) ptx::cluster_arrive(), ptx::cluster_wait();
     ptx::wait_for_store_reads();
   }
 
  private:
-  static constexpr int kColumns = tiling.columns, kCluster = tiling.cluster;
+  static constexpr int kColumns = tiling.columns;
   static constexpr int kOwnColumns = ceil_div(kColumns, tiling.threads);
-  static constexpr int kPitch = outbox_pitch(kColumns);
   static constexpr float kShift = 0.0f, kScale = 1.0f, kGate = 2.0f;
 
   struct Place {
@@ -71,11 +73,11 @@ class ProjectionKernel {
   // What an epilogue needs from global memory. It arrives during the product.
   struct Terms {
     float4 columns[kOwnColumns];  // a scale, a bias, a sum of weights, and a kind
-    float2 lines[2];              // a deviation and a mean, or two parts of the squares
+    float2 lines[2];              // a deviation and a mean, or the sum of squares
   };
 
   static __device__ __forceinline__ char* shared() {
-    return ptx::dynamic_shared() + tiling.mainloop_bytes();
+    return ptx::dynamic_shared() + tiling.stages_bytes();
   }
 
   static __device__ __forceinline__ int line_of(const Place& at, int half) {
@@ -84,12 +86,12 @@ class ProjectionKernel {
 
   // The shorter side goes faster, so that the longer one is read from memory once.
   __device__ __forceinline__ Place place_of(int tile) const {
-    const u32 index = (blockIdx.x + tile * gridDim.x) / kCluster, area = down_ * across_;
-    const bool goes_down = down_ * kCluster < across_;
+    const u32 index = blockIdx.x + tile * gridDim.x, area = down_ * across_;
+    const bool goes_down = down_ < across_;
     const u32 plane = index >= area, rest = index - plane * area,
               side = goes_down ? down_ : across_;
     const u32 slow = rest / side, fast = rest - slow * side;
-    const u32 row = (goes_down ? fast : slow) * kCluster + blockIdx.x % kCluster;
+    const u32 row = goes_down ? fast : slow;
     return {int(plane), int(row * tiling.lines()), int((goes_down ? slow : fast) * tile_width_)};
   }
 
@@ -110,11 +112,10 @@ class ProjectionKernel {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const i64 line = min(line_of(at, half), p.lines - 1);
-      const float* const own = p.line_terms + line * kLengthParts + PlainLanes::lane() % 4 * 2;
       terms.lines[half] =
           p.epilogue == kConditioning
               ? make_float2(p.line_terms[p.lines + line], p.line_terms[2 * i64{p.lines} + line])
-              : *reinterpret_cast<const float2*>(own);
+              : make_float2(p.line_terms[line], 0.0f);
     }
     return terms;
   }
@@ -142,8 +143,7 @@ class ProjectionKernel {
     float factors[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float2 parts = terms.lines[half];
-      const float length = sqrtf(quad_sum<PlainLanes>(parts.x + parts.y)) + 1.0f / 1024;
+      const float length = sqrtf(terms.lines[half].x) + 1.0f / 1024;
       const float scale = length * length * (Factors == 3 ? length : 1.0f) * (1.0f / kRange);
       factors[half] = 1.0f / (scale * kRange * kRange * (Factors == 3 ? kRange : 1.0f));
       const int line = line_of(at, half);
@@ -174,28 +174,27 @@ class ProjectionKernel {
       const int j = first + n / 2, i = n % 2 * 2;
       pairs[n / 2][n % 2] = ptx::round_pair<f16>(value(j, i), value(j, i + 1));
     }
-    const int lane = PlainLanes::lane(), top = threadIdx.x / 32 * kStrip;
-    char* const outbox = shared() + 2 * sizeof(float4) * kColumns + top * kPitch;
+    const int lane = PlainLanes::lane(), top = uniform_warp_index() * kStrip;
+    char* const outbox = shared() + top * kColumns;
     ptx::wait_for_store_reads();
     __syncwarp();
 #pragma unroll
     for (int n = 0; n < 2 * Groups; ++n) {
-      char* const place = outbox + (n % 2 * 8 + lane / 4) * kPitch + n / 2 * 16 + lane % 4 * 4;
-      *reinterpret_cast<u32*>(place) = pairs[n / 2][n % 2];
+      const int row = n % 2 * 8 + lane / 4,
+                group = swizzles_outbox(8 * Groups) ? n / 2 ^ lane / 4 : n / 2;
+      reinterpret_cast<u32*>(outbox)[(row * Groups + group) * 4 + lane % 4] = pairs[n / 2][n % 2];
     }
     ptx::fence_async_proxy();
     __syncwarp();
-    const int line = at.line + top + lane, column = at.column + 8 * first;
-    if (lane < kStrip && line < p.lines && column < p.width) {
-      ptx::store_bytes(p.result + (i64{at.plane} * p.lines + line) * p.width + column,
-                       ptx::shared_address(outbox + lane * kPitch),
-                       sizeof(f16) * min(8 * Groups, p.width - column));
+    if (ptx::elected()) {
+      ptx::store_box(&p.result, {at.column + 8 * first, at.line + top, at.plane, 0, 0},
+                     ptx::shared_address(outbox));
     }
     __syncwarp();
   }
 
   const ProjectionParams& p;
-  int down_, across_;  // in clusters' tiles
+  int down_, across_;  // in tiles
   int tile_width_;     // of the result
 };
 

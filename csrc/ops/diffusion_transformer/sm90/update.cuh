@@ -1,6 +1,8 @@
-// A product whose epilogue adds it to x through its gate, and takes the next conditioned norm.
+// A product of short lines, whose epilogue adds it to x through its gate, and takes the next
+// conditioned norm.
 //
-// TMA reorders each 32 lines of the weights, so that a lane's sums are of eight adjacent channels.
+// All that is large moves by TMA: beside the stages, L1 is too small to keep plain loads in flight.
+// TMA also reorders each 32 lines of the weights, so that a lane's sums are of 8 adjacent channels.
 #pragma once
 
 #include "ops/diffusion_transformer/line.cuh"
@@ -8,258 +10,273 @@
 
 namespace evo::diffusion::sm90 {
 
-template <int Index>
 class UpdateKernel {
  public:
-  static constexpr ProductTiling tiling = kUpdateTilings[Index];
+  static constexpr ProductTiling tiling = kUpdateTiling;
 
   __device__ __forceinline__ explicit UpdateKernel(const UpdateParams& params) : p(params) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      lines_[half] = min(first_line() + row(half), p.lines - 1);
-      const u32 sample = u32(lines_[half]) / p.tokens;
-      tokens_[half] = lines_[half] - (sample - sample / p.samples) * p.tokens;
-    }
+    const u32 down = ceil_div(p.tokens, p.patch.tokens),
+              deep = ceil_div(p.samples, p.patch.samples);
+    const u32 tile = blockIdx.x;
+    token_ = tile % down * p.patch.tokens, sample_ = tile / down % deep * p.patch.samples;
+    complex_ = tile / down / deep;
   }
 
   __device__ __forceinline__ Boxes boxes(int) const {
-    return {{0, first_line(), 0, 0, 0}, {0, 0, 0, 0, rank() * kGroups}};
+    return {{0, token_, sample_, complex_, 0}, {0, 0, 0, 0, 0}};
+  }
+
+  __device__ __forceinline__ int operand_lines() const { return p.patch.lines(); }
+
+  __device__ __forceinline__ void take(int stage) const {
+    const int run = p.patch.tokens * kLineBytes, norms = norm_runs(p.key_norm) * run;
+    const auto is_last_for = [&](int end) { return (end - 1) / tiling.stage_bytes() == stage; };
+    const auto load = [&](int offset, const TensorMap& map, ptx::Coordinates at, int bytes,
+                          Barrier to) {
+      to.arrive_and_expect(bytes);
+      ptx::load_box(ptx::shared_address(shared(offset)), &map, at, to.address);
+    };
+    if (is_last_for(kGatesOffset))
+      load(0, p.x, x_box(), p.patch.lines() * kColumns * 4, barrier(kOfX));
+    if (p.steps && is_last_for(kNormsOffset))
+      load(kGatesOffset, p.gates, conditioning_box(), run, barrier(kOfGates));
+    if (p.bounds && is_last_for(kNormsOffset + norms))
+      load(kNormsOffset, p.norms, conditioning_box(), norms, barrier(kOfNorms));
   }
 
   __device__ __forceinline__ void run() {
-    Mainloop<UpdateKernel, Shared::operand> mainloop(p, *this, 1);
-    mainloop.start(blockIdx.x / kCluster, gridDim.x / kCluster);
+    if (threadIdx.x <= kOfNorms) barrier(threadIdx.x).init(1);
+    Mainloop<UpdateKernel> mainloop(p, *this, 1);
+    mainloop.start(blockIdx.x, gridDim.x);
+    __syncthreads();
+    const Terms terms = read_terms();
+    if (threadIdx.x == 64) prefetch();
+    __syncwarp();
+    Fragment<kColumns> x;
+    mainloop.multiply(x);
+    share(terms);
 
-    Values x;
-    Halves gates, scales, shifts;
-    float factors[2];
-    each([&](int half, int g) { x[half][g] = read<8>(p.x, offset(half, g)); });
-    if (kHasRoom && p.steps) read_conditioning(gates, p.gates, p.gates_pitch);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      factors[half] = (p.line_scales ? p.line_scales[lines_[half]] : 1.0f) *
-                      (p.update_mask ? p.update_mask[tokens_[half]] : 1.0f);
-    }
-    share_columns();
-
-    Fragment<kColumns> sums;
-    mainloop.multiply(sums);
-    if (p.steps) {
-      if (!kHasRoom) read_conditioning(gates, p.gates, p.gates_pitch);
-      each([&](int half, int g) {
-        const Floats<8> gate = gates[half][g].floats(), units = read_columns(0, g);
-#pragma unroll
-        for (int n = 0; n < 8; ++n) {
-          const float update = sums[4 * g + n / 2][2 * half + n % 2] * units[n] * factors[half];
-          x[half][g][n] = fmaf(update, gate[n], x[half][g][n]);
-        }
-      });
-    }
-
-    if (p.normalised) {
-      read_conditioning(scales, p.norms, p.norms_pitch);
-      read_conditioning(shifts, p.norms + kChannels, p.norms_pitch);
-    }
-    float2 moments[2];
-    find_moments(moments, x);
-    if constexpr (kCluster > 1) send(moments);
-    if (p.steps) store<float>(p.result, x, 1.0f);
-    if constexpr (kCluster > 1) receive(moments);
-    if (!p.normalised) return;
-
-    standardise(x, moments);
-    if (kCluster == 1 && p.key_norm != kNoKeyNorm) return write_both_norms(x, scales, shifts);
-    scale_and_shift(x, x, scales, shifts, 1);
-    write_squares(x, store<f16>(p.normalised, x, kRange / p.bounds[0]));
+    add_to_x(x, terms);
+    if (p.steps) send_box(p.result, x_box(), 0);
+    if (p.bounds) write_norms(x, terms);
+    ptx::wait_for_store_reads();
   }
 
  private:
-  static constexpr int kColumns = tiling.columns, kCluster = tiling.cluster;
-  static constexpr int kChannels = kColumns * kCluster, kGroups = kColumns / 32;
-  // For the gates, beside x and the sums.
-  static constexpr bool kHasRoom = kColumns <= 128;
+  static constexpr int kColumns = tiling.columns, kGroups = kColumns / 32;
+  static_assert(kColumns == tiling.threads, "each thread reads one column's terms");
+  enum { kOfX, kOfGates, kOfNorms };
 
-  using Values = Floats<8>[2][kGroups];
-  using Halves = tokenwise::Raw<f16, 8>[2][kGroups];
+  // What is too small for TMA. It arrives during the product.
+  struct Terms {
+    float units[3];  // of the update, of the shift and of the keys' shift
+    float line_scales[2], keeps[2], bounds[2];
+  };
 
-  static __device__ __forceinline__ int rank() { return blockIdx.x % kCluster; }
-  static __device__ __forceinline__ int first_line() {
-    return blockIdx.x / kCluster * tiling.lines();
-  }
+  // One of a lane's two.
+  struct Row {
+    int index, token;  // in the tile
+    i64 line, line_of_a_sample;
+    bool is_real;
+  };
+
   static __device__ __forceinline__ int in_quad() { return PlainLanes::lane() % 4; }
+  static __device__ __forceinline__ char* shared(int offset) {
+    return ptx::dynamic_shared() + offset;
+  }
 
-  static __device__ __forceinline__ int row(int half) {
+  static __device__ __forceinline__ Barrier barrier(int index) {
+    return {ptx::shared_address(shared(tiling.shared_bytes - 8 - 8 * index))};
+  }
+
+  static __device__ __forceinline__ float* shared_units(int kind) {
+    return reinterpret_cast<float*>(shared(tiling.stages_bytes())) + kind * kColumns;
+  }
+
+  static __device__ __forceinline__ int index_of(int half) {
     return threadIdx.x / 32 * kStrip + 8 * half + PlainLanes::lane() / 4;
   }
 
-  static __device__ __forceinline__ int channel(int g) {
-    return rank() * kColumns + 32 * g + 8 * in_quad();
+  __device__ __forceinline__ Row row_of(int half) const {
+    const int index = index_of(half), depth = u32(index) / p.patch.tokens;
+    const int own = index - depth * p.patch.tokens, token = token_ + own, sample = sample_ + depth;
+    return {index, own, (i64{complex_} * p.samples + sample) * p.tokens + token,
+            i64{complex_} * p.tokens + token,
+            depth < p.patch.samples && sample < p.samples && token < p.tokens};
   }
 
-  __device__ __forceinline__ i64 offset(int half, int g) const {
-    return i64{lines_[half]} * kChannels + channel(0) + 32 * g;
+  __device__ __forceinline__ ptx::Coordinates x_box() const {
+    return {0, token_, sample_, 0, complex_};
   }
 
-  __device__ __forceinline__ bool is_real(int half) const {
-    return first_line() + row(half) < p.lines;
+  __device__ __forceinline__ ptx::Coordinates conditioning_box() const {
+    return {0, token_, 0, p.shares_conditioning ? 0 : sample_, complex_};
   }
 
-  template <class Work>
-  static __device__ __forceinline__ void each(Work work) {
+  __device__ __forceinline__ void prefetch() const {
+    ptx::prefetch_box(&p.x, x_box());
+    if (p.steps) ptx::prefetch_box(&p.gates, conditioning_box()), ptx::prefetch_map(&p.result);
+    if (p.bounds) ptx::prefetch_box(&p.norms, conditioning_box()), ptx::prefetch_map(&p.normalised);
+  }
+
+  __device__ __forceinline__ Terms read_terms() const {
+    Terms terms;
+    const bool has_key_norm = p.key_norm != kNoKeyNorm;
+    terms.units[0] = p.steps ? p.column_scales[threadIdx.x] : 0.0f;
+    terms.units[1] = p.bounds ? p.norm_units[kColumns + threadIdx.x] : 0.0f;
+    terms.units[2] = has_key_norm ? p.norm_units[3 * kColumns + threadIdx.x] : 0.0f;
 #pragma unroll
-    for (int n = 0; n < 2 * kGroups; ++n) work(n % 2, n / 2);
-  }
-
-  // The units of the update, of the shift and of the keys' shift. Each block's moments follow.
-  static __device__ __forceinline__ float* shared_columns() {
-    return reinterpret_cast<float*>(ptx::dynamic_shared() + tiling.mainloop_bytes());
-  }
-
-  static __device__ __forceinline__ float2* shared_moments(int half, int block) {
-    return reinterpret_cast<float2*>(shared_columns() + 3 * kColumns) + row(half) * kCluster +
-           block;
-  }
-
-  static __device__ __forceinline__ Floats<8> read_columns(int kind, int g) {
-    return read<8>(shared_columns(), kind * kColumns + 32 * g + 8 * in_quad());
-  }
-
-  __device__ __forceinline__ void share_columns() const {
-#pragma unroll
-    for (int first = 0; first < kColumns; first += tiling.threads) {
-      const int own = min(first + threadIdx.x, kColumns - 1), c = rank() * kColumns + own;
-      const float units[] = {p.steps ? p.column_scales[c] * (1.0f / kRange) : 0.0f,
-                             p.normalised ? p.norm_units[kChannels + c] : 0.0f,
-                             p.key_norm ? p.norm_units[3 * kChannels + c] : 0.0f};
-      if (first + threadIdx.x >= kColumns) continue;
-#pragma unroll
-      for (int kind = 0; kind < 3; ++kind) shared_columns()[kind * kColumns + own] = units[kind];
+    for (int half = 0; half < 2; ++half) {
+      const Row row = row_of(half);
+      terms.line_scales[half] = p.line_scales && row.is_real ? p.line_scales[row.line] : 1.0f;
+      terms.keeps[half] = p.update_mask && row.is_real ? p.update_mask[row.line_of_a_sample] : 1.0f;
     }
+    terms.bounds[0] = p.bounds ? p.bounds[0] : 1.0f,
+    terms.bounds[1] = has_key_norm ? p.bounds[1] : 1.0f;
+    return terms;
+  }
+
+  static __device__ __forceinline__ void share(const Terms& terms) {
+#pragma unroll
+    for (int kind = 0; kind < 3; ++kind) shared_units(kind)[threadIdx.x] = terms.units[kind];
     __syncthreads();
   }
 
-  __device__ __forceinline__ void read_conditioning(Halves& values, const f16* data,
-                                                    int pitch) const {
-    each([&](int half, int g) {
-      const i64 line = p.conditions == p.lines ? lines_[half] : tokens_[half];
-      values[half][g] = tokenwise::load<f16, 8>(data + line * pitch + channel(0), 32 * g);
-    });
+  // Channel n of the lane's eight in group g.
+  static __device__ __forceinline__ float& at(Fragment<kColumns>& values, int half, int g, int n) {
+    return values[4 * g + n / 2][2 * half + n % 2];
+  }
+
+  template <class T>
+  static __device__ __forceinline__ Floats<8> read_group(const void* row, int g) {
+    return read<8>(static_cast<const T*>(row), 32 * g + 8 * in_quad());
+  }
+
+  // The sums become the new x, which also takes the old one's place in shared memory.
+  __device__ __forceinline__ void add_to_x(Fragment<kColumns>& sums, const Terms& terms) const {
+    barrier(kOfX).wait(0);
+    if (p.steps) barrier(kOfGates).wait(0);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Row row = row_of(half);
+      const float factor = terms.line_scales[half] * terms.keeps[half] * (1.0f / kRange);
+      // Each group of x is a swizzled matrix of its own. Lines past the patch read the first.
+      const auto place = [&](int g, int part) {
+        const u32 line = g * p.patch.lines() + (row.index < p.patch.lines() ? row.index : 0);
+        return reinterpret_cast<float*>(
+            shared(line * kRowBytes + 16 * (2 * in_quad() + part ^ line % 8)));
+      };
+      Vector x[kGroups][2];
+#pragma unroll
+      for (int n = 0; n < 2 * kGroups; ++n)
+        x[n / 2][n % 2] = row.index < p.patch.lines() ? read(place(n / 2, n % 2), 0) : Vector{};
+      if (p.steps) {
+#pragma unroll
+        for (int g = 0; g < kGroups; ++g) {
+          const Floats<8> gates = read_group<f16>(shared(kGatesOffset + row.token * kLineBytes), g);
+          const Floats<8> units = read_group<float>(shared_units(0), g);
+#pragma unroll
+          for (int n = 0; n < 8; ++n) {
+            x[g][n / 4][n % 4] += at(sums, half, g, n) * units[n] * factor * gates[n];
+          }
+        }
+#pragma unroll
+        for (int n = 0; n < 2 * kGroups; ++n) {
+          if (row.index < p.patch.lines())
+            tokenwise::store<float>(place(n / 2, n % 2), 0, x[n / 2][n % 2]);
+        }
+      }
+#pragma unroll
+      for (int n = 0; n < 8 * kGroups; ++n)
+        at(sums, half, n / 8, n % 8) = x[n / 8][n / 4 % 2][n % 4];
+    }
+  }
+
+  // Once every warp has written its part.
+  static __device__ __forceinline__ void send_box(const TensorMap& map, ptx::Coordinates box,
+                                                  int offset) {
+    ptx::fence_async_proxy();
+    __syncthreads();
+    const u32 source = ptx::shared_address(shared(offset));
+    if (threadIdx.x == 0) ptx::store_box(&map, box, source);
+    __syncwarp();
   }
 
   template <class Term>
-  static __device__ __forceinline__ float sum_of(const Floats<8> (&line)[kGroups], Term term) {
-    float totals[2] = {-0.0f, -0.0f};
+  static __device__ __forceinline__ float sum_of(const Fragment<kColumns>& values, int half,
+                                                 Term term) {
+    float totals[4] = {-0.0f, -0.0f, -0.0f, -0.0f};
 #pragma unroll
-    for (int n = 0; n < 8 * kGroups; ++n) totals[n % 2] += term(line[n / 8][n % 8]);
-    return quad_sum<PlainLanes>(totals[0] + totals[1]);
+    for (int n = 0; n < kColumns / 4; ++n) totals[n % 4] += term(values[n / 2][2 * half + n % 2]);
+    return quad_sum<PlainLanes>(totals[0] + totals[1] + (totals[2] + totals[3]));
   }
 
-  // The mean and the variance of the block's own channels.
-  static __device__ __forceinline__ void find_moments(float2 (&moments)[2], const Values& x) {
+  // The mean and the variance.
+  static __device__ __forceinline__ void find_moments(float2 (&moments)[2],
+                                                      const Fragment<kColumns>& x) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float mean = sum_of(x[half], [](float v) { return v; }) * (1.0f / kColumns);
-      const float squares = sum_of(x[half], [&](float v) { return (v - mean) * (v - mean); });
+      const float mean = sum_of(x, half, [](float v) { return v; }) * (1.0f / kColumns);
+      const float squares = sum_of(x, half, [&](float v) { return (v - mean) * (v - mean); });
       moments[half] = make_float2(mean, squares * (1.0f / kColumns));
     }
   }
 
-  static __device__ __forceinline__ void send(const float2 (&moments)[2]) {
-#pragma unroll
-    for (int n = 0; n < 2 * kCluster / 4; ++n) {
-      const u32 place = ptx::shared_address(shared_moments(n % 2, rank()));
-      ptx::store_in_cluster(ptx::address_in_block(place, n / 2 * 4 + in_quad()), moments[n % 2].x,
-                            moments[n % 2].y);
-    }
-    ptx::cluster_arrive();
-  }
-
-  // Makes them the whole line's.
-  static __device__ __forceinline__ void receive(float2 (&moments)[2]) {
-    ptx::cluster_wait();
+  // `norm` is 0, or 1 for the keys'. Where those are of the queries', x becomes that.
+  template <int Norm>
+  __device__ __forceinline__ void write_norm(Fragment<kColumns>& x, const float2 (&moments)[2],
+                                             const Terms& terms) const {
+    const int run = p.patch.tokens * kLineBytes, offset = Norm ? 0 : kGatesOffset;
+    const float factor = kRange / terms.bounds[Norm];
+    float squares[2] = {};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      // In a cluster of four, a lane's two are the same.
-      const float2 a = *shared_moments(half, in_quad());
-      const float2 b = *shared_moments(half, kCluster - 4 + in_quad());
-      const float mean = quad_sum<PlainLanes>(a.x + b.x) * 0.125f;
-      const float between = (a.x - mean) * (a.x - mean) + (b.x - mean) * (b.x - mean);
-      moments[half] = make_float2(mean, quad_sum<PlainLanes>(a.y + b.y + between) * 0.125f);
-    }
-  }
-
-  // To (x - mean) / deviation, in units of kRange.
-  __device__ __forceinline__ void standardise(Values& x, const float2 (&moments)[2]) const {
-    const float inverses[] = {rsqrtf(moments[0].y + p.eps) * (1.0f / kRange),
-                              rsqrtf(moments[1].y + p.eps) * (1.0f / kRange)};
-    each([&](int half, int g) {
-#pragma unroll
-      for (int n = 0; n < 8; ++n)
-        x[half][g][n] = (x[half][g][n] - moments[half].x) * inverses[half];
-    });
-  }
-
-  static __device__ __forceinline__ void scale_and_shift(Values& y, const Values& x, Halves& scales,
-                                                         Halves& shifts, int kind) {
-    each([&](int half, int g) {
-      const Floats<8> scale = scales[half][g].floats();
-      const Floats<8> shift = shifts[half][g].floats() * read_columns(kind, g);
-#pragma unroll
-      for (int n = 0; n < 8; ++n) y[half][g][n] = fmaf(scale[n], x[half][g][n], shift[n]);
-    });
-  }
-
-  __device__ __forceinline__ void write_both_norms(Values& x, Halves& scales,
-                                                   Halves& shifts) const {
-    Values y;
-    scale_and_shift(y, x, scales, shifts, 1);
-    read_conditioning(scales, p.norms + 2 * kChannels, p.norms_pitch);
-    read_conditioning(shifts, p.norms + 3 * kChannels, p.norms_pitch);
-    const float factors[] = {kRange / p.bounds[0], kRange / p.bounds[1]};
-    store<f16>(p.normalised, y, factors[0]);
-    if (p.key_norm == kKeyNormOfQueries) {
-      float2 moments[2];
-      find_moments(moments, y);
-      standardise(y, moments);
-      each([&](int half, int g) { x[half][g] = y[half][g]; });
-    }
-    scale_and_shift(x, x, scales, shifts, 2);
-    store<f16>(p.normalised + i64{p.lines} * kChannels, x, factors[1]);
-  }
-
-  // Returns the factor.
-  template <class T>
-  __device__ __forceinline__ float store(T* matrix, const Values& values, float factor) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (!is_real(half)) continue;
+      const float inverse = rsqrtf(moments[half].y + p.eps) * (1.0f / kRange);
+      const char* const own =
+          shared(kNormsOffset + 2 * Norm * run + row_of(half).token * kLineBytes);
+      Floats<8> y[kGroups];
 #pragma unroll
       for (int g = 0; g < kGroups; ++g) {
-        tokenwise::store<T>(matrix, offset(half, g),
-                            values[half][g] * tokenwise::filled<8>(factor));
+        const Floats<8> scales = read_group<f16>(own, g);
+        const Floats<8> shifts =
+            read_group<f16>(own + run, g) * read_group<float>(shared_units(1 + Norm), g);
+#pragma unroll
+        for (int n = 0; n < 8; ++n) {
+          const float value =
+              fmaf((at(x, half, g, n) - moments[half].x) * inverse, scales[n], shifts[n]);
+          if (p.key_norm == kKeyNormOfQueries) at(x, half, g, n) = value;
+          y[g][n] = value * factor, squares[half] = fmaf(y[g][n], y[g][n], squares[half]);
+        }
+      }
+#pragma unroll
+      for (int g = 0; g < kGroups; ++g) {
+        tokenwise::store<f16>(shared(offset + index_of(half) * kLineBytes), 32 * g + 8 * in_quad(),
+                              y[g]);
       }
     }
-    return factor;
+    send_box(p.normalised, {0, token_, sample_, complex_, Norm}, offset);
+#pragma unroll
+    for (int half = 0; half < 2 && !Norm && p.squares; ++half) {
+      const Row row = row_of(half);
+      const float sum = quad_sum<PlainLanes>(squares[half]);
+      if (row.is_real && in_quad() == 0) p.squares[row.line] = sum;
+    }
   }
 
-  // The block's share of them is spread evenly over its parts.
-  __device__ __forceinline__ void write_squares(const Values& y, float factor) const {
-    constexpr int kOwn = kLengthParts / kCluster;
-    if (!p.squares) return;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float sum = sum_of(y[half], [&](float v) { return v * factor * (v * factor); });
-      float* const parts = p.squares + i64{lines_[half]} * kLengthParts + rank() * kOwn;
-#pragma unroll
-      for (int first = 0; first < kOwn; first += 4) {
-        if (is_real(half) && in_quad() < kOwn) parts[first + in_quad()] = sum * (1.0f / kOwn);
-      }
-    }
+  __device__ __forceinline__ void write_norms(Fragment<kColumns>& x, const Terms& terms) const {
+    float2 moments[2];
+    find_moments(moments, x);
+    barrier(kOfNorms).wait(0);
+    const bool has_key_norm = p.key_norm != kNoKeyNorm;
+    if (has_key_norm) ptx::wait_for_store_reads();  // of x, whose place that norm takes
+    write_norm<0>(x, moments, terms);
+    if (!has_key_norm) return;
+    if (p.key_norm == kKeyNormOfQueries) find_moments(moments, x);
+    write_norm<1>(x, moments, terms);
   }
 
   const UpdateParams& p;
-  int lines_[2];   // the lane's two, or the last one where they are past the end
-  int tokens_[2];  // the same, among one sample's of each complex
+  int token_, sample_, complex_;  // the tile's first
 };
 
 }  // namespace evo::diffusion::sm90
