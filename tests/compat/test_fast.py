@@ -77,3 +77,16 @@ def test_a_precision_that_we_lack_is_refused(block, monkeypatch, capsys):
     monkeypatch.setenv(compat.PRECISION_VARIABLE, "bf16")
     assert main(["run", "false"]) == 2
     assert "is 'bf16'. Set it to model or fast" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("precision", ["fast", "model"])
+def test_a_fourier_embedding_keeps_its_phases(precision):
+    times, weight, bias = torch.randn(3, 1), torch.randn(8, 1), torch.randn(8)
+    layer = torch.nn.Module()
+    layer.__dict__[compat.MARK] = precision
+    with torch.autocast("cpu", torch.bfloat16), fast.exact_phases(layer):
+        phases = torch.nn.functional.linear(times, weight, bias), torch.addmm(bias, times, weight.T)
+        assert torch.nn.functional.linear(phases[0], weight.T).dtype == torch.bfloat16
+    for found in phases:
+        is_exact = torch.allclose(found.float(), times * weight.T + bias, rtol=0, atol=1e-5)
+        assert is_exact == (precision == "fast")

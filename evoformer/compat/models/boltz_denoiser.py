@@ -189,7 +189,9 @@ def _step(
     levels = 1 if times.stride(0) == 0 else multiplicity
     s_trunk, s_inputs = (single.repeat_interleave(levels, 0) for single in (s_trunk, s_inputs))
     times = times[: batch * levels]
-    s = by_sample(denoiser.single_conditioner(times=times, s_trunk=s_trunk, s_inputs=s_inputs)[0])
+    with fast.exact_phases(denoiser):
+        s = denoiser.single_conditioner(times=times, s_trunk=s_trunk, s_inputs=s_inputs)[0]
+    s = by_sample(s)
     c, windows = given["c"].float()[:, None], _windows(given["to_keys"], feats["atom_pad_mask"])
     shares, owners = feats["atom_to_token"][:, None].max(-1)
     tokens = atoms.Tokens(owners, shares.float(), s.shape[2])

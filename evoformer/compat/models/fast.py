@@ -4,11 +4,13 @@ Before Ampere only the diffusion transformer changes, whose float16 operands are
 trunk's values can overflow plain float16.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from evoformer import _usage
@@ -40,6 +42,26 @@ def lowered(forward: Callable[..., Any], layer: nn.Module, first: Any, **named: 
     with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
         results = forward(layer, first, **named)
     return tree_map(_widened, results)
+
+
+def exact_phases(layer: nn.Module) -> contextlib.AbstractContextManager[Any]:
+    """For a Fourier embedding of the noise level, whose rounding would be most of the error."""
+    is_wanted = is_chosen(layer) and not routing.is_compiling()
+    return _ExactPhases() if is_wanted else contextlib.nullcontext()
+
+
+class _ExactPhases(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if (
+            func not in (nn.functional.linear, torch.addmm)
+            or len(args) < 2
+            or args[1].shape[-1] != 1
+        ):
+            return func(*args, **(kwargs or {}))
+        with torch.autocast(args[0].device.type, enabled=False):
+            return func(*map(_widened, args), **(kwargs or {}))
 
 
 def _has_bfloat16(ordinal: int) -> bool:
