@@ -79,11 +79,12 @@ def test_each_kernel_holds_its_familys_tensor_core_instruction_or_none(manifest,
         expected = TENSOR_CORES.get(module.family, {}).get(name.split("_")[0])
         if is_fused := re.fullmatch(r"\w+_([a-z]+\d+)_c\d+", name):
             expected = TENSOR_CORES[module.family][is_fused[1]]
-        is_wgmma = name.endswith("_tma") or (is_fused and module.family == "sm90")
+        is_wgmma = name.endswith(("_tma", "_sm90")) or (is_fused and module.family == "sm90")
         assert found.keys() == unit.kernels.keys()
         for kernel, instructions in found.items():
             if name.startswith("diffusion"):  # in float32 too, its attention is on float16 parts
-                expected = "_attend_" in kernel and TENSOR_CORES.get(module.family, {}).get("f16")
+                multiplies = kernel.split("_")[1] in ("attend", "project", "update")
+                expected = multiplies and TENSOR_CORES.get(module.family, {}).get("f16")
             if expected:
                 pattern = r"HGMMA\." if is_wgmma else expected["compute" in target]
                 assert any(re.search(pattern, each) for each in instructions), (

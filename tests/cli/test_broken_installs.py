@@ -112,9 +112,9 @@ def test_a_unit_added_since_is_asked_only_of_this_version(native, verdicts, monk
     edit_manifest(native, lambda document: document.update(version=__version__))
     monkeypatch.setattr("evoformer.audit.contents.packaged_native_dir", lambda: native)
     findings = [found for found in Outcome(native.parent).findings if found["rule"] == "damaged"]
-    assert any(found["message"].startswith("sm_70: it lacks basic") for found in findings)
+    assert any(found["message"].startswith("sm_70: it lacks atom_sums") for found in findings)
     status, output = verdicts()[0]
-    assert status == 1 and "it lacks basic" in output
+    assert status == 1 and "it lacks atom_sums" in output
 
 
 @pytest.mark.parametrize("name", ["sm_70/staging.cubin", "libevoformer.so", "manifest.json"])

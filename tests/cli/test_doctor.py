@@ -93,7 +93,7 @@ def test_the_text_explains_the_choice_and_warns_of_ptx(use_torch, capsys, monkey
     output = capsys.readouterr()
     assert "Loads compute_80 (PTX)" in output.out
     assert "sm_80 is ruled out by EVOFORMER_TARGET" in output.out
-    assert output.out.count(" passed") == 21
+    assert output.out.count(" passed") == 23
     assert "the driver must compile" in output.err
 
 

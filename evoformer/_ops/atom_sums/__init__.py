@@ -101,7 +101,7 @@ def _shape(given: Any) -> Shape:
 
 
 def _units(family: Family) -> Iterator[UnitSource]:
-    yield unit(OP.name, f"{OP.name}/kernels.cu", ["add"], "EVO_TYPE=f32")
+    yield unit(OP.name, f"{OP.name}/kernels.cu", ["add"])
 
 
 OP = AtomSums()

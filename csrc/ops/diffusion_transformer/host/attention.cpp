@@ -61,8 +61,9 @@ int make_plan(const Problem& p, Planner& planner, Plan* plan) {
   const bool is_narrow = p.width == kNarrowHeads.width;
   *plan = {p, is_narrow ? kNarrowHeads : kWideHeads,
            !is_narrow && p.type == EVO_F16 && planner.features.has(kWgmma | kTma)};
-  if (plan->has_wgmma)
+  if (plan->has_wgmma) {
     return sm90::use_tilings(planner, "attend", sm90::kAttentionShapes, p.tiling);
+  }
   use_kernel(planner, p.type, is_narrow ? "attend_narrow" : "attend_wide",
              attention_shape(plan->tiling, p.type == EVO_F32).shared_bytes);
   return EVO_OK;

@@ -33,8 +33,9 @@ class AttentionTask : QueryStrip<HeadMma, kHeadWidth> {
   __device__ __forceinline__ void prefetch() const {
     if (place_.sample > 0) return;
 #pragma unroll 1
-    for (int tile = 0; tile < min(kShape.stages, tiles_); ++tile)
+    for (int tile = 0; tile < min(kShape.stages, tiles_); ++tile) {
       ptx::prefetch_box(&maps_.bias, bias_box(tile));
+    }
   }
 
   __device__ __forceinline__ void produce() const {
@@ -89,8 +90,8 @@ class AttentionTask : QueryStrip<HeadMma, kHeadWidth> {
         add_values(weights, tile > 0 ? last.stage : stages_.stage);  // the first weights are zeros
       });
       // The compiler would find all the weights first, unless they hang on a load that follows.
-      const u32 zero = u32(maps_.tasks) >> 31,
-                word = *reinterpret_cast<const volatile u32*>(shared(stages_.stage));
+      const u32 zero = u32(maps_.tasks) >> 31;
+      const u32 word = *reinterpret_cast<const volatile u32*>(shared(stages_.stage));
       tops_[0] += __uint_as_float(word & zero), tops_[1] += __uint_as_float(word & zero);
       Weights next;
       // The tops are raised only when the weights overflow.
@@ -105,8 +106,7 @@ class AttentionTask : QueryStrip<HeadMma, kHeadWidth> {
       last = stages_;
       stages_.advance();
       if (overflows) scale_out(factors);
-      // After a plain copy the compiler would give both the same registers, and wait for each
-      // product.
+      // With a plain copy, the compiler would merge the two and wait for each product.
 #pragma unroll
       for (int n = 0; n < kStageKeys / 4; ++n) weights[n / 2][n % 2] = next[n / 2][n % 2] | zero;
     }
@@ -167,8 +167,9 @@ class AttentionTask : QueryStrip<HeadMma, kHeadWidth> {
       Floats<2> gates[kHeadWidth / 8];
       read_gates(gates, line_of(half, 1));
 #pragma unroll
-      for (int j = 0; j < kHeadWidth / 8; ++j)
+      for (int j = 0; j < kHeadWidth / 8; ++j) {
         held_gates[j][half] = HeadMma::pair(gates[j][0] * kRange, gates[j][1] * kRange);
+      }
     }
     ptx::pin(held_gates);
     ptx::wgmma_wait<0>();

@@ -51,8 +51,9 @@ __device__ __forceinline__ void add_and_normalise(const LineParams& p) {
     const int v = c / (32 * kWidth);
     const Vector scale = norms[v][0].floats(), shift = norms[v][1].floats() * units[v];
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i)
+    for (int i = 0; i < kWidth; ++i) {
       vector[i] = fmaf(scale[i] * (1.0f / kRange), vector[i], shift[i]) * factor;
+    }
   });
   x.template store<f16>(p.operand.lines, at.line);
   if (!p.operand.scales) return;

@@ -36,12 +36,15 @@ class UpdateKernel {
       to.arrive_and_expect(bytes);
       ptx::load_box(ptx::shared_address(shared(offset)), &map, at, to.address);
     };
-    if (is_last_for(kGatesOffset))
+    if (is_last_for(kGatesOffset)) {
       load(0, p.x, x_box(), p.patch.lines() * kColumns * 4, barrier(kOfX));
-    if (p.steps && is_last_for(kNormsOffset))
+    }
+    if (p.steps && is_last_for(kNormsOffset)) {
       load(kGatesOffset, p.gates, conditioning_box(), run, barrier(kOfGates));
-    if (p.bounds && is_last_for(kNormsOffset + norms))
+    }
+    if (p.bounds && is_last_for(kNormsOffset + norms)) {
       load(kNormsOffset, p.norms, conditioning_box(), norms, barrier(kOfNorms));
+    }
   }
 
   __device__ __forceinline__ void run() {
@@ -131,7 +134,7 @@ class UpdateKernel {
       terms.line_scales[half] = p.line_scales && row.is_real ? p.line_scales[row.line] : 1.0f;
       terms.keeps[half] = p.update_mask && row.is_real ? p.update_mask[row.line_of_a_sample] : 1.0f;
     }
-    terms.bounds[0] = p.bounds ? p.bounds[0] : 1.0f,
+    terms.bounds[0] = p.bounds ? p.bounds[0] : 1.0f;
     terms.bounds[1] = has_key_norm ? p.bounds[1] : 1.0f;
     return terms;
   }
@@ -160,16 +163,17 @@ class UpdateKernel {
     for (int half = 0; half < 2; ++half) {
       const Row row = row_of(half);
       const float factor = terms.line_scales[half] * terms.keeps[half] * (1.0f / kRange);
-      // Each group of x is a swizzled matrix of its own. Lines past the patch read the first.
+      // Each group of x is a swizzled matrix of its own.
       const auto place = [&](int g, int part) {
-        const u32 line = g * p.patch.lines() + (row.index < p.patch.lines() ? row.index : 0);
+        const u32 line = g * p.patch.lines() + row.index;
         return reinterpret_cast<float*>(
-            shared(line * kRowBytes + 16 * (2 * in_quad() + part ^ line % 8)));
+            shared(line * kRowBytes + 16 * ((2 * in_quad() + part) ^ line % 8)));
       };
       Vector x[kGroups][2];
 #pragma unroll
-      for (int n = 0; n < 2 * kGroups; ++n)
+      for (int n = 0; n < 2 * kGroups; ++n) {
         x[n / 2][n % 2] = row.index < p.patch.lines() ? read(place(n / 2, n % 2), 0) : Vector{};
+      }
       if (p.steps) {
 #pragma unroll
         for (int g = 0; g < kGroups; ++g) {
@@ -182,13 +186,15 @@ class UpdateKernel {
         }
 #pragma unroll
         for (int n = 0; n < 2 * kGroups; ++n) {
-          if (row.index < p.patch.lines())
+          if (row.index < p.patch.lines()) {
             tokenwise::store<float>(place(n / 2, n % 2), 0, x[n / 2][n % 2]);
+          }
         }
       }
 #pragma unroll
-      for (int n = 0; n < 8 * kGroups; ++n)
+      for (int n = 0; n < 8 * kGroups; ++n) {
         at(sums, half, n / 8, n % 8) = x[n / 8][n / 4 % 2][n % 4];
+      }
     }
   }
 
@@ -222,7 +228,7 @@ class UpdateKernel {
     }
   }
 
-  // `norm` is 0, or 1 for the keys'. Where those are of the queries', x becomes that.
+  // Norm is 0, or 1 for the keys'. Where that is a norm of the first, x becomes the first.
   template <int Norm>
   __device__ __forceinline__ void write_norm(Fragment<kColumns>& x, const float2 (&moments)[2],
                                              const Terms& terms) const {
