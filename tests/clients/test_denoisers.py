@@ -93,9 +93,20 @@ def test_at_every_noise_level(name, device, monkeypatch):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("name", DENOISERS)
+@pytest.mark.parametrize("name", [name for name in DENOISERS if name != "rf3"])
 def test_the_fast_mode_is_no_worse_than_autocast(name, device, monkeypatch):
     monkeypatch.setattr(fast, "DEVICES", {device})
     monkeypatch.setattr(_usage, "precision", "model")
     errors = errors_at_each_step(name, device, monkeypatch, 12 if device == "cpu" else 131, "fast")
     assert all(error <= own < 1e-1 for error, own in errors), errors
+
+
+def test_the_fast_mode_leaves_rf3_as_it_is(monkeypatch):
+    """It runs under autocast already. On a GPU, its atomics would make any two runs differ."""
+    monkeypatch.setattr(fast, "DEVICES", {"cpu"})
+    monkeypatch.setattr(_usage, "precision", "model")
+    usual, lowered = (
+        [error for error, _ in errors_at_each_step("rf3", "cpu", monkeypatch, 12, precision)]
+        for precision in ("model", "fast")
+    )
+    assert lowered == usual

@@ -8,8 +8,9 @@ import torch
 import evoformer
 from benchmarks.client_layer import randomise
 from evoformer import _usage, compat
+from evoformer._ops.diffusion_transformer import Options
 from evoformer.cli import main
-from evoformer.compat.models import fast
+from evoformer.compat.models import diffusion, fast
 from tests.compat.small_models import MASK, Z, block, fork  # noqa: F401
 from tests.standin.notes import Notes
 
@@ -90,3 +91,12 @@ def test_a_fourier_embedding_keeps_its_phases(precision):
     for found in phases:
         is_exact = torch.allclose(found.float(), times * weight.T + bias, rtol=0, atol=1e-5)
         assert is_exact == (precision == "fast")
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float32, torch.bfloat16, torch.float16])
+def test_only_an_autocast_to_16_bits_narrows_a_diffusion_transformer(dtype, monkeypatch):
+    """A CPU has no autocast to float32."""
+    monkeypatch.setattr("evoformer._torch.precision.autocast_dtype", lambda _: dtype)
+    stack = diffusion.Stack([{"attention_norm": torch.nn.LayerNorm(8)}], heads=1)
+    is_fast = Options(*stack.options(torch.zeros(1))).is_fast
+    assert is_fast == (dtype in (torch.bfloat16, torch.float16))

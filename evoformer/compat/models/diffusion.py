@@ -34,7 +34,8 @@ class Stack(NamedTuple):
     is_parallel: bool = False
 
     def options(self, x: Tensor) -> Options:
-        is_fast = self.is_fast or precision.autocast_dtype(x) is not None
+        # OpenFold3 samples under an autocast to float32, which asks for nothing narrower.
+        is_fast = self.is_fast or precision.product_dtype(x).itemsize == 2
         eps = self.layers[0]["attention_norm"].eps
         return eps, self.heads, self.is_chained, is_fast, self.is_parallel
 
