@@ -122,3 +122,16 @@ def test_a_partial_checkpoint_leaves_drawn_weights(compare):
 
 def test_a_stream_is_read_once(compare):
     assert compare(path=lambda path: io.BytesIO(path.read_bytes())) == 1
+
+
+@pytest.mark.parametrize("value", [0, 0.0, -0.0, 1.0])
+@pytest.mark.parametrize("has_view", [False, True])
+def test_a_filled_weight_and_its_views_hold_the_value(compare, value, has_view):
+    def finish(model):
+        model.last = nn.Linear(256, 256)
+        view = model.last.weight.detach()[1:] if has_view else None
+        with torch.no_grad():
+            model.last.weight.fill_(value)
+        model.signs = (model.last.weight.detach() if view is None else view).reciprocal()
+
+    assert compare(finish) == 1

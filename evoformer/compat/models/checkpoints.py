@@ -22,6 +22,7 @@ from evoformer.compat.replay.tape import leaves
 
 _IDLE = frozenset({bool, int, str, set, type(None)})
 _FEWEST_NORMALS = 16  # torch draws fewer in pairs, and keeps the second of a pair for later
+_FEWEST_ZEROS = 2**15  # the system maps fewer at once
 _only_loader = threading.Lock()
 _loader: int | None = None
 
@@ -68,11 +69,11 @@ def _try_without_draws(kind: type[nn.Module], load: Callable[[], nn.Module]) -> 
     global _loader
     if not (twister.is_torchs() and _only_loader.acquire(blocking=False)):
         return None
-    draws, own_load = _Draws(), kind.load_state_dict
+    draws, own_load, adopted = _Draws(), kind.load_state_dict, set[int]()
 
     def load_state_dict(model: nn.Module, state_dict: Any, *positional: Any, **named: Any) -> Any:
         if _is_loading():
-            _adopt(model, state_dict)
+            adopted.update(_adopt(model, state_dict))
         return own_load(model, state_dict, *positional, **named)
 
     _loader = threading.get_ident()
@@ -81,11 +82,12 @@ def _try_without_draws(kind: type[nn.Module], load: Callable[[], nn.Module]) -> 
             contextlib.suppress(Exception),  # the usual load will raise it, unless it is ours
             _overridden(nn.Parameter, "uniform_", lambda *a, **k: draws.uniform(*a, **k)),
             _overridden(nn.Parameter, "normal_", lambda *a, **k: draws.normal(*a, **k)),
+            _overridden(nn.Parameter, "fill_", _fill),
             _overridden(kind, "load_state_dict", load_state_dict),
         ):
             model = load()
             draws.settle()
-            return model if draws.are_all_known and not _has_nan(model) else None
+            return model if draws.are_all_known and not _has_nan(model, adopted) else None
         return None
     finally:
         _loader = None
@@ -134,8 +136,26 @@ class _Draws:
         self._state = state
 
 
-def _adopt(model: nn.Module, state_dict: Mapping[str, Any]) -> None:
-    """The weights take the checkpoint's memory, which leaves the load nothing to copy."""
+def _fill(weight: Tensor, value: Any) -> Tensor:
+    """Large weights get zeros that the system has yet to map, and never has to."""
+    is_zero = type(value) in (int, float) and value == 0 and math.copysign(1, value) > 0
+    if not (is_zero and may_skip(weight) and weight.numel() >= _FEWEST_ZEROS and _is_alone(weight)):
+        return Tensor.fill_(weight, value)
+    weight.data = torch.from_numpy(np.zeros(weight.shape, np.float32))
+    return weight
+
+
+def _is_alone(weight: Tensor) -> bool:
+    """Whether no other tensor has its memory. The storage that we ask is the second holder."""
+    storage = weight.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) == 2
+
+
+def _adopt(model: nn.Module, state_dict: Mapping[str, Any]) -> set[int]:
+    """The weights take the checkpoint's memory, which leaves the load nothing to copy.
+
+    Returns the addresses of those that did.
+    """
     taken = set()
     for name, weight in model.named_parameters():
         saved = state_dict.get(name)
@@ -146,6 +166,7 @@ def _adopt(model: nn.Module, state_dict: Mapping[str, Any]) -> None:
         ):
             taken.add(saved.data_ptr())
             weight.data = saved
+    return taken
 
 
 def _form(tensor: Tensor) -> object:
@@ -154,11 +175,12 @@ def _form(tensor: Tensor) -> object:
     return (tensor.shape, tensor.stride(), tensor.dtype, tensor.device) if is_whole else object()
 
 
-def _has_nan(model: nn.Module) -> bool:
+def _has_nan(model: nn.Module, adopted: set[int]) -> bool:
     held = [v for module in model.modules() for v in vars(module).values() if type(v) not in _IDLE]
     held += [vars(v) for v in held if hasattr(v, "__dict__")]  # such as a moving average
     with torch.no_grad():
         values = leaves(held, Tensor | float)
+        values = (v for v in values if not (type(v) is nn.Parameter and v.data_ptr() in adopted))
         return any(math.isnan(v if isinstance(v, float) else v.sum().real) for v in values)
 
 
