@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from evoformer._program.recorder import Recorder, Views
 from evoformer._program.view import Shape, View
@@ -155,4 +155,16 @@ def check_broadcast(name: str, given: Shape, shape: Shape, axes: str) -> None:
         raise ValueError(
             f"{name} has shape {list(given)}, which does not broadcast to {axes} = "
             f"{list(shape)}. Give it an axis of size 1 wherever it is shared."
+        )
+
+
+class PredictionOp(Op):
+    """It lists `gradients` all the same, so that asking for one is an error and not a zero."""
+
+    stands_for = "layers"  # of a model
+
+    def backward(self, r: Recorder, views: Views, options: Any, wanted: set[str]) -> NoReturn:
+        raise NotImplementedError(
+            f"evoformer {self.name} is for prediction, and has no gradient. To train, run the "
+            f"model's own {self.stands_for}."
         )

@@ -6,9 +6,9 @@ starts[i + 1]. A row or a term that does not exist adds nothing. The result is f
 
 import ctypes
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-from evoformer._ops.op import KernelSet, Op, Trial, UnitSource, Values, unit
+from evoformer._ops.op import KernelSet, PredictionOp, Trial, UnitSource, Values, unit
 from evoformer._program.recorder import Recorder, Views
 from evoformer._program.view import Shape
 from evoformer.archs.families import Family
@@ -33,12 +33,12 @@ class Problem(StepProblem):
     )
 
 
-class AtomSums(Op):
+class AtomSums(PredictionOp):
     name = function = "atom_sums"
     inputs = Problem.operands[:-1]
     needs = inputs[:-1]
     options_type = Options
-    gradients = {"": ("x",)}  # so that asking for one is an error, and not a silent zero
+    gradients = {"": ("x",)}
     is_counted = False
 
     def check(self, arguments: Any, options: Options, is_on_gpu: bool) -> bool:
@@ -72,12 +72,6 @@ class AtomSums(Op):
             problem = Problem(x.type, len(x), len(reads["rows"]), *out.shape, options.is_rectified)
             r.launch(problem, reads | {"x": x}, {"result": out})
         return {"out": out}
-
-    def backward(self, r: Recorder, views: Views, options: Options, wanted: set[str]) -> NoReturn:
-        raise NotImplementedError(
-            "evoformer atom_sums is for prediction, and has no gradient. To train, run the model's "
-            "own layers."
-        )
 
     def formula(self, xp: Any, options: Options, **inputs: Any) -> Any:
         x, rows, weights, starts = (inputs[name] for name in self.needs)

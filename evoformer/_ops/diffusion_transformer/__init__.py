@@ -7,13 +7,13 @@ stands for a key and a value of zeros. `pair` is the bias of each layer and head
 """
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 from evoformer._ops.diffusion_transformer import abi, formula, fused
 from evoformer._ops.diffusion_transformer.forward import Forward
 from evoformer._ops.diffusion_transformer.operands import TENSOR_CORES, Arithmetic, Options
 from evoformer._ops.diffusion_transformer.prepare import NORMS, PREPARED, Preparation
-from evoformer._ops.op import Arguments, KernelSet, Op, Trial, UnitSource, Values, unit
+from evoformer._ops.op import Arguments, KernelSet, PredictionOp, Trial, UnitSource, Values, unit
 from evoformer._program.recorder import Recorder, Views
 from evoformer._program.view import Shape
 from evoformer.archs.families import Family, Feature
@@ -59,12 +59,12 @@ _TYPES = {"keys": (Type.I32,), "pair": (Type.F32, Type.BF16, Type.F16)}
 _MOST_TOKENS, _MOST_LINES = 2**19, 2**29
 
 
-class DiffusionTransformer(Op):
+class DiffusionTransformer(PredictionOp):
     name = function = "diffusion_transformer"
     inputs = tuple(AXES)
     needs = tuple(n for n in inputs if not (n.endswith(_OPTIONAL) or n.startswith("key_")))
     options_type = Options
-    gradients = {"": ("x",)}  # so that asking for one is an error, and not a silent zero
+    gradients = {"": ("x",)}
     constants, prepared = (*_CONSTANT, *WEIGHTS), PREPARED
 
     def check(self, arguments: Arguments, options: Options, is_on_gpu: bool) -> bool:
@@ -85,12 +85,6 @@ class DiffusionTransformer(Op):
         arithmetic = Arithmetic(r, options, views["x"].shape[3], factors)
         kind = fused.BY_CHANNELS[arithmetic.channels] if arithmetic.is_fused else Forward
         return {"out": kind(r, views, options, arithmetic).record()}
-
-    def backward(self, r: Recorder, views: Views, options: Options, wanted: set[str]) -> NoReturn:
-        raise NotImplementedError(
-            "evoformer diffusion_transformer is for prediction, and has no gradient. To train, run "
-            "the model's own layers."
-        )
 
     def formula(self, xp: Any, options: Options, **inputs: Any) -> Any:
         return formula.transform(xp, options, inputs)

@@ -159,7 +159,9 @@ class Forward:
         return self._update(operand, weights, scales, columns)
 
     def _update(self, operand: View, weights: View, scales: View | None, columns: View) -> Views:
-        sums = self.r.product(operand, weights.T, self.r.empty(Type.F32, *self.x.shape))
+        halvings = self.arithmetic.update_halvings
+        sums = self.r.empty(Type.F16 if halvings else Type.F32, *self.x.shape)
+        self.r.product(operand, weights.T, sums, halvings=halvings)
         return Product(sums, scales, columns)._asdict()
 
     def _launch(

@@ -6,9 +6,6 @@ from evoformer._program.recorder import Views
 from evoformer._program.view import View
 from evoformer.runtime.abi import Type
 
-# Each of up to 1,536 terms is under 2^15, and so is the length of a line of the weights.
-_UPDATE_HALVINGS = 20
-
 
 class LongLines(Forward):
     """cuBLAS takes the two updates of x. A tile of ours could not span a line, to take its norm."""
@@ -44,18 +41,8 @@ class LongLines(Forward):
         self, reads: Views, result: View | None, norm: View | None, squares: View | None
     ) -> None:
         writes = {"result": result, "operand": norm, "scales": squares}
-        halvings = self._halvings if "sums" in reads else 0
+        halvings = self.arithmetic.update_halvings if "sums" in reads else 0
         self._launch(abi.LineKernel.HOPPER_NORM, self.channels, reads, writes, halvings=halvings)
-
-    def _update(self, operand: View, weights: View, scales: View | None, columns: View) -> Views:
-        sums = self.r.empty(Type.F16 if self._halvings else Type.F32, *self.x.shape)
-        self.r.product(operand, weights.T, sums, halvings=self._halvings)
-        return Product(sums, scales, columns)._asdict()
-
-    @property
-    def _halvings(self) -> int:
-        """The fast mode's updates are float16, unless a third factor leaves them too small."""
-        return _UPDATE_HALVINGS if self.options.is_fast and self.arithmetic.factors == 2 else 0
 
     def _gated(self, update: Views, gates: Product) -> Views:
         return {**update, "gates": gates.sums}

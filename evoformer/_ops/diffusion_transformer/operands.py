@@ -11,6 +11,8 @@ from evoformer.runtime.abi import Type
 
 # In a shorter sum, float32 rounds so little that three parts would have twice its error.
 SHORTEST_SPLIT = 512
+# Each of up to 1,536 terms is under 2^15, and so is the length of a line of the weights.
+_UPDATE_HALVINGS = 20
 TENSOR_CORES = Feature.MMA_M8N8K4, Feature.MMA_M16N8K8, Feature.MMA_M16N8K16
 
 
@@ -37,6 +39,10 @@ class Arithmetic:
             and not self.is_exact
             and channels in (abi.SHORT_LINE, abi.LONG_LINE)
             and (factors == 2 or options.is_fast)
+        )
+        # There the fast mode's updates are float16, unless a third factor leaves them too small.
+        self.update_halvings = _UPDATE_HALVINGS * (
+            self.is_fused and options.is_fast and factors == 2
         )
 
     def splits(self, channels: int) -> bool:

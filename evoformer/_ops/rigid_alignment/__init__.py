@@ -6,9 +6,9 @@ take seventy kernels.
 
 import ctypes
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-from evoformer._ops.op import KernelSet, Op, Trial, Values, unit
+from evoformer._ops.op import KernelSet, PredictionOp, Trial, Values, unit
 from evoformer._program.recorder import Recorder, Views
 from evoformer._program.view import Shape
 from evoformer.runtime.abi import StepProblem, Type
@@ -25,12 +25,12 @@ class Options(NamedTuple):
     """It has none."""
 
 
-class RigidAlignment(Op):
+class RigidAlignment(PredictionOp):
     name = function = "rigid_alignment"
     inputs = needs = ("moving", "fixed", "weights")
     options_type = Options
-    gradients = {"": ("moving", "fixed")}  # so that asking for one is an error, and not a zero
-    is_counted = False
+    gradients = {"": ("moving", "fixed")}
+    is_counted, stands_for = False, "alignment"
 
     def check(self, arguments: Any, options: Options, is_on_gpu: bool) -> bool:
         for name, argument in arguments.items():
@@ -53,12 +53,6 @@ class RigidAlignment(Op):
             reads = {name: r.contiguous(views[name]) for name in self.inputs}
             r.launch(Problem(*out.shape[:2]), reads, {"result": out})
         return {"out": out}
-
-    def backward(self, r: Recorder, views: Views, options: Options, wanted: set[str]) -> NoReturn:
-        raise NotImplementedError(
-            "evoformer rigid_alignment is for prediction, and has no gradient. To train, run the "
-            "model's own alignment."
-        )
 
     def formula(self, xp: Any, options: Options, **inputs: Any) -> Any:
         shares = (inputs["weights"] / inputs["weights"].sum(1)[:, None])[..., None]
