@@ -243,7 +243,7 @@ ADAPTER = Adapter(
         roles.TemplateLoop(f"{_MODULES}.pairformer", "TemplateEmbedder"),
         roles.Template(f"{_MODULES}.pairformer", "PairformerStack"),
         roles.Sampler("protenix.model.protenix", "Protenix", "sample_diffusion", "noise_schedule"),
-        protenix_denoiser.OncePerLevel(f"{_MODULES}.diffusion", "DiffusionConditioning", axis=-3),
+        roles.OncePerLevel(f"{_MODULES}.diffusion", "DiffusionConditioning", is_broadcast=True),
         roles.Denoiser(
             f"{_MODULES}.diffusion", "DiffusionModule", changing=("x_noisy", "t_hat_noise_level")
         ),

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from evoformer.compat.models import atoms, diffusion, fast, pairs, scaling
 from evoformer.compat.models.replacement import Draw, Replacement
-from evoformer.compat.replay import roles
 
 _DENOISER_CALLS = (
     *("diffusion_conditioning", "atom_attention_encoder", "layernorm_s", "linear_no_bias_s"),
@@ -24,14 +23,6 @@ _CONDITIONING_CALLS = (
     *(f"linear_no_bias_{letter}" for letter in "zsn"),
     *("layernorm_s", "layernorm_n", "fourier_embedding", "transition_s1", "transition_s2"),
 )
-
-
-class OncePerLevel(roles.OncePerLevel):
-    """Its denoiser broadcasts the single conditioning, so it need not project a copy per sample."""
-
-    def _run(self, *call: Any, **named: Any) -> Any:
-        single, *others = super()._run(*call, **named)
-        return single if single.stride(self.axis) else single.narrow(self.axis, 0, 1), *others
 
 
 def replacements(modules: str) -> tuple[Replacement, ...]:

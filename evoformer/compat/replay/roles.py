@@ -129,7 +129,8 @@ class OncePerLevel(_Method):
     Where those are one value in memory, its first result is too, as a transformer then sees.
     """
 
-    axis: int = -1  # the samples', in that result
+    # Its callers broadcast that result. Otherwise it is expanded along its last axis.
+    is_broadcast: bool = False
 
     def _run(
         self, own: Any, holder: Any, positional: tuple[Any, ...], named: dict[str, Any]
@@ -138,9 +139,10 @@ class OncePerLevel(_Method):
         if not (isinstance(levels, Tensor) and levels.dim() and levels.stride(-1) == 0):
             return own(holder, *positional, **named)
         results = own(holder, levels[..., :1], *positional[1:], **named)
+        if self.is_broadcast:
+            return results
         first, *others = results if isinstance(results, tuple) else (results,)
-        shape = list(first.shape)
-        shape[self.axis] = levels.shape[-1]
+        shape = *first.shape[:-1], levels.shape[-1]
         return (first.expand(shape), *others) if others else first.expand(shape)
 
 
